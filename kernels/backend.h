@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "kernels/calls.h"
+#include "runtime/runtime.h"
+
+namespace shardbench {
+
+class KernelSet {
+ public:
+  virtual ~KernelSet() = default;
+  // Puts a call that describe() has accepted on the device's compute stream.
+  virtual void launch(const KernelCall& call) = 0;
+  // The matrix library and its version.
+  virtual std::string library() const = 0;
+};
+
+struct Backend {
+  std::unique_ptr<Device> device;
+  std::unique_ptr<KernelSet> kernels;
+};
+
+Backend make_cpu_backend(int ranks_on_host, int threads);
+Backend make_dry_backend();
+
+// CMake links either cuda/backend.cpp or no_cuda.cpp.
+bool built_with_cuda();
+// False, not an error, if there is no driver or no GPU.
+bool can_use_gpu();
+Backend make_cuda_backend(const Placement& placement);
+
+// A runtime that can run kernels: all that a model or a pattern sees of the machine.
+class Compute : public Runtime {
+ public:
+  Compute(Backend& backend, int64_t reserve_bytes, Progress& progress)
+      : Runtime(*backend.device, reserve_bytes, progress), kernels_(*backend.kernels) {}
+
+  void run(const std::string& label, const KernelCall& call) {
+    issue(describe(label, call), compute_stream(), [&] { kernels_.launch(call); });
+  }
+
+  // Downloads a contiguous floating-point tensor of any type.
+  std::vector<double> read(const std::string& label, const View& view);
+  // Rounds the values to the tensor's type and uploads them.
+  void write(const std::string& label, const View& view, const std::vector<double>& values);
+
+ private:
+  KernelSet& kernels_;
+};
+
+}  // namespace shardbench

@@ -1,0 +1,246 @@
+#include "kernels/calls.h"
+
+#include <initializer_list>
+
+#include "runtime/error.h"
+
+namespace shardbench {
+namespace {
+
+// Backends trust their arguments, so every rule that they rely on is checked here, once.
+class Describer {
+ public:
+  explicit Describer(Operation& operation) : operation_(operation) {}
+
+  void operator()(const Matmul& call) {
+    const int64_t m = call.transpose_a ? call.a.cols() : call.a.rows();
+    const int64_t k = call.transpose_a ? call.a.rows() : call.a.cols();
+    const int64_t n = call.transpose_b ? call.b.rows() : call.b.cols();
+    read(floats(call.a));
+    read(matrix(call.b, call.a.dtype(), call.transpose_b ? n : k, call.transpose_b ? k : n));
+    write(wide(call.out, call.a.dtype(), m, n), call.accumulate);
+    operation_.flops = 2.0 * static_cast<double>(m * n) * static_cast<double>(k);
+  }
+
+  void operator()(const Fill& call) { write(floats(call.out)); }
+
+  void operator()(const Copy& call) {
+    read(floats(call.from));
+    write(matrix(floats(call.to), call.to.dtype(), call.from.rows(), call.from.cols()), call.accumulate);
+  }
+
+  void operator()(const BiasDropoutAdd& call) {
+    read(floats(call.x));
+    if (call.bias.defined()) read(vector(call.bias, call.x.dtype(), call.x.cols()));
+    if (call.dropout.probability > 0) read(vector(call.dropout.tokens, DType::I64, call.x.rows()));
+    if (call.residual.defined()) read(like(call.residual, call.x));
+    write(like(call.out, call.x));
+  }
+
+  void operator()(const RandomFill& call) {
+    expect(call.first + call.out.size() <= call.region.rows * call.region.cols, "fills past its region");
+    write(vector(floats(call.out), call.out.dtype(), call.out.size()));
+  }
+
+  void operator()(const RandomIntegers& call) {
+    write(vector(floats(call.out), call.out.dtype(), call.out.size()), call.accumulate);
+  }
+
+  void operator()(const ColumnSum& call) {
+    read(floats(call.x));
+    write(wide(call.out, call.x.dtype(), 1, call.x.cols()), call.accumulate);
+  }
+
+  void operator()(const Sum& call) {
+    read(vector(floats(call.x), call.x.dtype(), call.x.size()));
+    write(vector(call.out, DType::F64, 1), call.accumulate);
+  }
+
+  void operator()(const Checksum& call) {
+    read(vector(floats(call.x), call.x.dtype(), call.x.size()));
+    write(vector(call.out, DType::I64, 1));
+  }
+
+  void operator()(const NormForward& call) {
+    read(floats(call.x));
+    read(vector(call.weight, call.x.dtype(), call.weight.size()));
+    if (call.bias.defined()) read(like(call.bias, call.weight));
+    write(like(call.out, call.x));
+    write(norm_statistics(call.statistics, call.x, call.weight.size()));
+  }
+
+  void operator()(const NormBackward& call) {
+    read(floats(call.x));
+    read(vector(call.weight, call.x.dtype(), call.weight.size()));
+    read(norm_statistics(call.statistics, call.x, call.weight.size()));
+    read(like(call.grad_out, call.x));
+    if (call.grad_residual.defined()) read(like(call.grad_residual, call.x));
+    write(like(call.grad_in, call.x));
+  }
+
+  void operator()(const NormWeightGradient& call) {
+    read(floats(call.x));
+    read(norm_statistics(call.statistics, call.x, call.out.size()));
+    read(like(call.grad_out, call.x));
+    write(wide(call.out, call.x.dtype(), 1, call.out.size()), call.accumulate);
+  }
+
+  void operator()(const Rope& call) {
+    const View& table = call.table;
+    expect(table.size() > 0 && table.cols() % 2 == 0 && call.x.cols() % table.cols() == 0,
+           "needs whole heads of even size");
+    read(matrix(table, accumulator_of(call.x.dtype()), table.rows(), table.cols()));
+    write(floats(call.x), true);
+  }
+
+  void operator()(const ActivationForward& call) {
+    read(floats(call.up));
+    if (call.kind == Activation::SwiGlu) read(like(call.gate, call.up));
+    write(like(call.out, call.up));
+  }
+
+  void operator()(const ActivationBackward& call) {
+    read(floats(call.up));
+    read(like(call.grad_out, call.up));
+    write(like(call.grad_up, call.up));
+    if (call.kind != Activation::SwiGlu) return;
+    read(like(call.gate, call.up));
+    write(like(call.grad_gate, call.up));
+  }
+
+  void operator()(const EmbeddingForward& call) {
+    read(vector(call.ids, DType::I32, call.out.rows()));
+    read(floats(call.table));
+    write(matrix(call.out, call.table.dtype(), call.ids.size(), call.table.cols()), call.accumulate);
+  }
+
+  void operator()(const EmbeddingBackward& call) {
+    read(vector(call.ids, DType::I32, call.grad_out.rows()));
+    read(vector(call.order, DType::I32, call.grad_out.rows()));
+    read(floats(call.grad_out));
+    write(wide(call.grad_table, call.grad_out.dtype(), call.grad_table.rows(), call.grad_out.cols()), true);
+  }
+
+  void operator()(const LogitStatistics& call) {
+    read(floats(call.logits));
+    read(vector(call.labels, DType::I32, call.logits.rows()));
+    write(matrix(call.out, accumulator_of(call.logits.dtype()), call.logits.rows(), 2));
+  }
+
+  void operator()(const CrossEntropy& call) {
+    const int64_t tokens = call.logits.rows();
+    const DType sums = accumulator_of(call.logits.dtype());
+    expect(tokens == 0 || (call.statistics.rows() >= tokens && call.statistics.rows() % tokens == 0),
+           "needs statistics for every token");
+    read(vector(call.labels, DType::I32, tokens));
+    read(matrix(call.statistics, sums, call.statistics.rows(), 2));
+    read(vector(call.token_count, DType::F64, 1));
+    write(floats(call.logits), true);
+    write(vector(call.losses, sums, tokens));
+  }
+
+  void operator()(const AttentionForward& call) {
+    const int64_t heads = attention_inputs(call.shape, call.q, call.k, call.v, 2);
+    write(wide(call.out, call.q.dtype(), call.q.rows(), call.q.cols()));
+    write(matrix(call.log_sum_exp, accumulator_of(call.q.dtype()), call.q.rows(), heads));
+  }
+
+  void operator()(const AttentionBackward& call) {
+    const DType type = call.q.dtype();
+    const int64_t heads = attention_inputs(call.shape, call.q, call.k, call.v, 5);
+    read(like(call.out, call.q));
+    read(like(call.grad_out, call.q));
+    read(matrix(call.log_sum_exp, accumulator_of(type), call.q.rows(), heads));
+    write(vector(call.workspace, accumulator_of(type), call.q.rows() * (call.q.cols() + heads)));
+    write(wide(call.grad_q, type, call.q.rows(), call.q.cols()));
+    write(wide(call.grad_k, type, call.k.rows(), call.k.cols()));
+    write(wide(call.grad_v, type, call.k.rows(), call.k.cols()));
+  }
+
+  void operator()(const ClipFactor& call) {
+    read(vector(call.squared_norm, DType::F64, 1));
+    write(vector(call.out, DType::F64, 1));
+  }
+
+  void operator()(const AdamW& call) {
+    const int64_t count = call.gradient.size();
+    const DType sums = accumulator_of(floats(call.gradient).dtype());
+    read(vector(call.clip_factor, DType::F64, 1));
+    read(vector(call.gradient, call.gradient.dtype(), count));
+    for (const View& state : {call.master, call.first_moment, call.second_moment}) {
+      write(vector(state, sums, count), true);
+    }
+    if (call.weights.defined()) write(vector(call.weights, DType::BF16, count));
+  }
+
+ private:
+  void read(const View& view) { operation_.reads.push_back(view); }
+  void write(const View& view, bool reads_too = false) {
+    if (reads_too) read(view);
+    operation_.writes.push_back(view);
+  }
+
+  void expect(bool condition, const char* what) const { ensure(condition, "{} {}", operation_.label, what); }
+
+  const View& floats(const View& view) const {
+    expect(view.defined() && is_float(view.dtype()), "needs a floating-point tensor");
+    return view;
+  }
+
+  const View& matrix(const View& view, DType type, int64_t rows, int64_t cols) const {
+    ensure(view.defined() && view.dtype() == type && view.rows() == rows && view.cols() == cols,
+           "{} needs {} x {} {} and was given {} x {} {}", operation_.label, rows, cols, name_of(type),
+           view.rows(), view.cols(), view.defined() ? name_of(view.dtype()) : "nothing");
+    return view;
+  }
+
+  const View& like(const View& view, const View& model) const {
+    return matrix(view, model.dtype(), model.rows(), model.cols());
+  }
+
+  const View& wide(const View& view, DType type, int64_t rows, int64_t cols) const {
+    return matrix(view, view.dtype() == type ? type : accumulator_of(type), rows, cols);
+  }
+
+  const View& vector(const View& view, DType type, int64_t count) const {
+    expect(view.contiguous(), "needs a contiguous tensor");
+    matrix(view.flat(), type, 1, count);
+    return view;
+  }
+
+  const View& norm_statistics(const View& statistics, const View& x, int64_t width) const {
+    expect(width > 0 && x.cols() % width == 0, "needs a weight that divides the row");
+    return vector(statistics, accumulator_of(x.dtype()), 2 * x.size() / width);
+  }
+
+  // Returns the number of query heads. `products` is the number of matrix products over the scores.
+  int64_t attention_inputs(const AttentionShape& shape, const View& q, const View& k, const View& v,
+                           int products) {
+    read(floats(q));
+    read(matrix(k, q.dtype(), k.rows(), k.cols()));
+    read(like(v, k));
+    expect(shape.batch > 0 && q.rows() % shape.batch == 0 && k.rows() % shape.batch == 0,
+           "needs whole sequences");
+    expect(k.cols() > 0 && k.cols() % shape.head_dim == 0 && q.cols() % k.cols() == 0,
+           "needs whole heads, and query heads that divide by the KV heads");
+    expect(shape.causal ? q.rows() == k.rows() : (q.rows() == 0) == (k.rows() == 0),
+           "needs keys for each query");
+    const int64_t keys = k.rows() / shape.batch;
+    const double keys_per_query =
+        shape.causal ? static_cast<double>(keys + 1) / 2 : static_cast<double>(keys);
+    operation_.flops = 2.0 * products * static_cast<double>(q.size()) * keys_per_query;
+    return q.cols() / shape.head_dim;
+  }
+
+  Operation& operation_;
+};
+
+}  // namespace
+
+Operation describe(const std::string& label, const KernelCall& call) {
+  Operation operation{.label = label};
+  std::visit(Describer(operation), call);
+  return operation;
+}
+
+}  // namespace shardbench

@@ -1,0 +1,284 @@
+// Every compute operation, as plain data. A backend is one function per struct.
+//
+// Unless a comment says otherwise, tensors share one of the types fp64, fp32 and bf16, and may have gaps
+// between their rows. "Wide" tensors have that type or its accumulator type. Arithmetic is done in the
+// accumulator type, in an order that depends on the shapes alone: equal inputs give equal bits.
+#pragma once
+
+#include <variant>
+
+#include "runtime/operation.h"
+
+namespace shardbench {
+
+// out (wide) = op(a) op(b), added to out if `accumulate`.
+struct Matmul {
+  View a;
+  bool transpose_a = false;
+  View b;
+  bool transpose_b = false;
+  View out;
+  bool accumulate = false;
+};
+
+struct Fill {
+  View out;
+  double value = 0;
+};
+
+// Converts between any two floating-point types.
+struct Copy {
+  View from;
+  View to;
+  bool accumulate = false;
+};
+
+// An element's fate depends on the key, its column and its row's global token number (int64), and so
+// not on how the batch is split.
+struct Dropout {
+  double probability = 0;
+  uint64_t key = 0;
+  View tokens;
+};
+
+// out = residual + dropout(x + bias), with every part but x optional. `out` may be x or the residual.
+struct BiasDropoutAdd {
+  View x;
+  View bias;
+  Dropout dropout;
+  View residual;
+  View out;
+};
+
+// A rectangle of a larger matrix. It may reach past the matrix's edge, as padding.
+struct Region {
+  int64_t first_row = 0;
+  int64_t first_col = 0;
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
+// A matrix of uniform values that are a function of the key and the index, and exact in fp32.
+struct RandomMatrix {
+  uint64_t key = 0;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  float center = 0;
+  float half_width = 0;
+};
+
+// Fills the vector `out` with the elements of a region, row by row from element `first`. Padding is zero.
+struct RandomFill {
+  RandomMatrix matrix;
+  Region region;
+  int64_t first = 0;
+  View out;
+};
+
+// The vector `out` gets `sign` times whole numbers below `levels`, from index `first` of the key's sequence.
+struct RandomIntegers {
+  uint64_t key = 0;
+  int64_t first = 0;
+  int levels = 2;
+  int sign = 1;
+  View out;
+  bool accumulate = false;
+};
+
+// out (wide, one row) = the sum of x's rows.
+struct ColumnSum {
+  View x;
+  View out;
+  bool accumulate = false;
+};
+
+enum class Term { Value, Square, IsNonzero };
+
+// out (one fp64) = the sum of a term over the contiguous x. NaN counts as nonzero.
+struct Sum {
+  View x;
+  Term term = Term::Value;
+  View out;
+  bool accumulate = false;
+};
+
+// out (one int64) = a hash of the contiguous x's bits and their positions.
+struct Checksum {
+  View x;
+  View out;
+};
+
+enum class NormKind { Rms, Layer };
+
+// Normalises each run of weight.size() columns: whole rows, or single heads. `statistics` (accumulator
+// type, contiguous) gets a row per run, holding the mean and the reciprocal deviation.
+struct NormForward {
+  NormKind kind = NormKind::Rms;
+  double epsilon = 0;
+  View x;
+  View weight;
+  View bias;
+  View out;
+  View statistics;
+};
+
+// grad_in = the norm's input gradient + grad_residual (optional). It may be grad_out.
+struct NormBackward {
+  NormKind kind = NormKind::Rms;
+  View x;
+  View weight;
+  View statistics;
+  View grad_out;
+  View grad_residual;
+  View grad_in;
+};
+
+struct NormWeightGradient {
+  View x;
+  View statistics;
+  View grad_out;
+  View out;  // wide
+  bool accumulate = false;
+};
+
+// Rotates element i of every head with element i + head_dim / 2, in place. Row r uses row
+// r % table.rows() of the table (accumulator type): head_dim / 2 cosines, then the sines.
+struct Rope {
+  View x;
+  View table;
+  bool inverse = false;  // which is also the backward pass
+};
+
+enum class Activation { SwiGlu, GeluTanh, GeluErf };
+
+// silu(gate) * up, or gelu(up).
+struct ActivationForward {
+  Activation kind = Activation::SwiGlu;
+  View gate;
+  View up;
+  View out;
+};
+
+struct ActivationBackward {
+  Activation kind = Activation::SwiGlu;
+  View gate;
+  View up;
+  View grad_out;
+  View grad_gate;
+  View grad_up;
+};
+
+// The table holds the ids (int32) from `first_id` on. Any other id gives zeros.
+struct EmbeddingForward {
+  View ids;
+  View table;
+  int64_t first_id = 0;
+  View out;
+  bool accumulate = false;
+};
+
+// Adds to grad_table (wide). `order` (int32) lists the rows sorted by id, which replaces atomics.
+struct EmbeddingBackward {
+  View ids;
+  View order;
+  View grad_out;
+  int64_t first_id = 0;
+  View grad_table;
+};
+
+constexpr int32_t kIgnoredLabel = -100;
+
+// The first half of cross-entropy, over the part of the vocabulary that starts at `first_id`. A row of
+// `out` (accumulator type) is the log-sum-exp and the label's logit, or 0 if the label lies elsewhere.
+struct LogitStatistics {
+  View logits;
+  View labels;
+  int64_t first_id = 0;
+  View out;
+};
+
+// The second half. `statistics` stacks LogitStatistics' results for all parts of the vocabulary. Writes
+// each token's share of the mean loss over `token_count` (one fp64) tokens to `losses` (accumulator
+// type), and replaces the logits by their gradient.
+struct CrossEntropy {
+  View logits;
+  View labels;
+  int64_t first_id = 0;
+  View statistics;
+  View token_count;
+  View losses;
+};
+
+// Rows are `batch` sequences, one after another, and columns are heads. Causal attention needs as many
+// keys as queries.
+struct AttentionShape {
+  int64_t batch = 1;
+  int64_t head_dim = 1;
+  bool causal = true;
+};
+
+// Works in tiles and never stores all scores. `log_sum_exp` (accumulator type) is rows x heads.
+struct AttentionForward {
+  AttentionShape shape;
+  View q;
+  View k;
+  View v;
+  View out;  // wide
+  View log_sum_exp;
+};
+
+// `out` and `log_sum_exp` may be those of a longer row of keys, of which k and v are one block.
+// `workspace` (accumulator type, contiguous) is rows x (q.cols() + heads). The gradients are wide.
+struct AttentionBackward {
+  AttentionShape shape;
+  View q;
+  View k;
+  View v;
+  View out;
+  View log_sum_exp;
+  View grad_out;
+  View workspace;
+  View grad_q;
+  View grad_k;
+  View grad_v;
+};
+
+struct AdamSettings {
+  double learning_rate = 1e-4;
+  double beta1 = 0.9;
+  double beta2 = 0.95;
+  double epsilon = 1e-8;
+  double weight_decay = 0.01;
+  double max_gradient_norm = 1;
+};
+
+// out (one fp64) = min(1, max_norm / (norm + 1e-6)), as PyTorch clips.
+struct ClipFactor {
+  View squared_norm;
+  double max_norm = 1;
+  View out;
+};
+
+// Updates vectors. The master weights and moments have the accumulator type; `weights` is their rounded
+// copy where the working type is bf16. The gradient is scaled by `clip_factor` as it is read.
+struct AdamW {
+  AdamSettings settings;
+  int64_t step = 1;
+  View clip_factor;
+  View gradient;
+  View master;
+  View first_moment;
+  View second_moment;
+  View weights;
+};
+
+using KernelCall =
+    std::variant<Matmul, Fill, Copy, BiasDropoutAdd, RandomFill, RandomIntegers, ColumnSum, Sum, Checksum,
+                 NormForward, NormBackward, NormWeightGradient, Rope, ActivationForward, ActivationBackward,
+                 EmbeddingForward, EmbeddingBackward, LogitStatistics, CrossEntropy, AttentionForward,
+                 AttentionBackward, ClipFactor, AdamW>;
+
+// Checks the call's shapes and types, and states what it reads and writes and its matrix-product FLOPs.
+Operation describe(const std::string& label, const KernelCall& call);
+
+}  // namespace shardbench

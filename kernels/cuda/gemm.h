@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <string>
+
+#include "runtime/tensor.h"
+
+namespace shardbench::cuda {
+
+// The first matrix of a batch, and the distance in elements to the next.
+struct Operand {
+  View first;
+  bool transposed = false;
+  int64_t batch_stride = 0;
+};
+
+// Row-major matrix products on cuBLASLt, with a plan kept for each shape.
+class Gemm {
+ public:
+  explicit Gemm(cudaStream_t stream);
+  ~Gemm();
+  Gemm(const Gemm&) = delete;
+  Gemm& operator=(const Gemm&) = delete;
+
+  // out = alpha op(a) op(b), added to out if `accumulate`. No dimension may be zero.
+  void run(const Operand& a, const Operand& b, const Operand& out, bool accumulate, double alpha = 1,
+           int64_t batch = 1);
+
+  static std::string library();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace shardbench::cuda

@@ -1,0 +1,320 @@
+// Kernels in which no element needs another thread's result. Each is a function of (row, column), written
+// once. A backend supplies the `Loop`: its bf16 type `Half`, and a call loop(rows, cols, function).
+#pragma once
+
+#include <cmath>
+
+#include "kernels/random.h"
+
+namespace shardbench::elementwise {
+
+template <class T>
+struct FillElement {
+  Matrix<T> out;
+  Wide<T> value;
+
+  SHARDBENCH_HOST_DEVICE void operator()(int64_t r, int64_t c) const { out.set(r, c, value); }
+};
+
+template <class From, class To>
+struct CopyElement {
+  Matrix<From> from;
+  Matrix<To> to;
+  bool accumulate;
+
+  SHARDBENCH_HOST_DEVICE void operator()(int64_t r, int64_t c) const {
+    to.set(r, c, static_cast<Wide<To>>(from(r, c)), accumulate);
+  }
+};
+
+template <class T>
+struct BiasDropoutAddElement {
+  Matrix<T> x, bias, residual, out;
+  const int64_t* tokens;
+  int64_t cols;
+  uint64_t key;
+  float probability;
+  Wide<T> kept_scale;
+
+  SHARDBENCH_HOST_DEVICE void operator()(int64_t r, int64_t c) const {
+    Wide<T> value = x(r, c);
+    if (bias.defined()) value += bias(0, c);
+    if (probability > 0) value *= random_unit(key, tokens[r] * cols + c) < probability ? 0 : kept_scale;
+    if (residual.defined()) value += residual(r, c);
+    out.set(r, c, value);
+  }
+};
+
+template <class T>
+struct RandomFillElement {
+  RandomMatrix matrix;
+  Region region;
+  int64_t first;
+  Matrix<T> out;
+
+  SHARDBENCH_HOST_DEVICE void operator()(int64_t /*r*/, int64_t c) const {
+    const int64_t index = first + c;
+    out.set(0, c,
+            random_element(matrix, region.first_row + index / region.cols,
+                           region.first_col + index % region.cols));
+  }
+};
+
+template <class T>
+struct RandomIntegerElement {
+  uint64_t key;
+  int64_t first;
+  int levels, sign;
+  Matrix<T> out;
+  bool accumulate;
+
+  SHARDBENCH_HOST_DEVICE void operator()(int64_t /*r*/, int64_t c) const {
+    const auto level = static_cast<int>(((random_bits(key, first + c) >> 32U) * levels) >> 32U);
+    out.set(0, c, static_cast<Wide<T>>(sign * level), accumulate);
+  }
+};
+
+// A column here is a pair of elements.
+template <class T>
+struct RopeElement {
+  Matrix<T> x;
+  Matrix<Wide<T>> table;
+  int64_t positions;
+  int half;
+  Wide<T> direction;
+
+  SHARDBENCH_HOST_DEVICE void operator()(int64_t r, int64_t pair) const {
+    const int within = static_cast<int>(pair) % half;
+    const int64_t c = 2 * pair - within;
+    const Wide<T> cosine = table(r % positions, within);
+    const Wide<T> sine = direction * table(r % positions, half + within);
+    const Wide<T> a = x(r, c);
+    const Wide<T> b = x(r, c + half);
+    x.set(r, c, a * cosine - b * sine);
+    x.set(r, c + half, b * cosine + a * sine);
+  }
+};
+
+template <class Real>
+struct Curve {
+  Real value;
+  Real slope;
+};
+
+template <class Real>
+SHARDBENCH_HOST_DEVICE Curve<Real> silu(Real x) {
+  const Real sigmoid = 1 / (1 + std::exp(-x));
+  return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
+}
+
+template <class Real>
+SHARDBENCH_HOST_DEVICE Curve<Real> gelu(Activation kind, Real x) {
+  const auto root_two_over_pi = Real(0.7978845608028653559);
+  if (kind == Activation::GeluErf) {
+    const Real cumulative = (1 + std::erf(x * Real(0.7071067811865475244))) / 2;
+    return {x * cumulative, cumulative + x * std::exp(-x * x / 2) * root_two_over_pi / 2};
+  }
+  const auto cubic = Real(0.044715);
+  const Real t = std::tanh(root_two_over_pi * (x + cubic * x * x * x));
+  return {x * (1 + t) / 2, (1 + t + x * (1 - t * t) * root_two_over_pi * (1 + 3 * cubic * x * x)) / 2};
+}
+
+template <class T>
+struct ActivationElement {
+  Activation kind;
+  Matrix<T> gate, up, out;
+
+  SHARDBENCH_HOST_DEVICE void operator()(int64_t r, int64_t c) const {
+    out.set(r, c,
+            kind == Activation::SwiGlu ? silu(gate(r, c)).value * up(r, c) : gelu(kind, up(r, c)).value);
+  }
+};
+
+template <class T>
+struct ActivationGradientElement {
+  Activation kind;
+  Matrix<T> gate, up, grad_out, grad_gate, grad_up;
+
+  SHARDBENCH_HOST_DEVICE void operator()(int64_t r, int64_t c) const {
+    const Wide<T> grad = grad_out(r, c);
+    if (kind != Activation::SwiGlu) return grad_up.set(r, c, grad * gelu(kind, up(r, c)).slope);
+    const Curve<Wide<T>> opening = silu(gate(r, c));
+    grad_gate.set(r, c, grad * up(r, c) * opening.slope);
+    grad_up.set(r, c, grad * opening.value);
+  }
+};
+
+template <class T>
+struct EmbeddingElement {
+  const int32_t* ids;
+  int64_t first_id, table_rows;
+  Matrix<T> table, out;
+  bool accumulate;
+
+  SHARDBENCH_HOST_DEVICE void operator()(int64_t r, int64_t c) const {
+    const int64_t entry = ids[r] - first_id;
+    out.set(r, c, entry >= 0 && entry < table_rows ? table(entry, c) : 0, accumulate);
+  }
+};
+
+// The first of a run of equal ids sums the whole run.
+template <class T, class Out>
+struct EmbeddingGradientElement {
+  const int32_t* ids;
+  const int32_t* order;
+  int64_t tokens, first_id, table_rows;
+  Matrix<T> grad_out;
+  Matrix<Out> grad_table;
+
+  SHARDBENCH_HOST_DEVICE void operator()(int64_t r, int64_t c) const {
+    const int32_t id = ids[order[r]];
+    const int64_t entry = id - first_id;
+    if (entry < 0 || entry >= table_rows || (r > 0 && ids[order[r - 1]] == id)) return;
+    Wide<T> total = 0;
+    for (int64_t i = r; i < tokens && ids[order[i]] == id; ++i) total += grad_out(order[i], c);
+    grad_table.set(entry, c, total, true);
+  }
+};
+
+struct ClipFactorElement {
+  const double* squared_norm;
+  double max_norm;
+  double* out;
+
+  SHARDBENCH_HOST_DEVICE void operator()(int64_t /*r*/, int64_t /*c*/) const {
+    const double factor = max_norm / (std::sqrt(*squared_norm) + 1e-6);
+    *out = factor > 1 ? 1 : factor;
+  }
+};
+
+template <class Gradient, class Half>
+struct AdamWElement {
+  using Real = Wide<Gradient>;
+  const double* clip_factor;
+  Matrix<Gradient> gradient;
+  Matrix<Real> master, first_moment, second_moment;
+  Matrix<Half> weights;
+  Real first_rate, second_rate, step_size, second_correction, epsilon, decay;
+
+  SHARDBENCH_HOST_DEVICE void operator()(int64_t /*r*/, int64_t c) const {
+    const Real grad = gradient(0, c) * static_cast<Real>(*clip_factor);
+    const Real first = first_moment(0, c) + first_rate * (grad - first_moment(0, c));
+    const Real second = second_moment(0, c) + second_rate * (grad * grad - second_moment(0, c));
+    const Real weight =
+        master(0, c) -
+        (decay * master(0, c) + step_size * first / (std::sqrt(second * second_correction) + epsilon));
+    first_moment.set(0, c, first);
+    second_moment.set(0, c, second);
+    master.set(0, c, weight);
+    if (weights.defined()) weights.set(0, c, static_cast<float>(weight));
+  }
+};
+
+template <class Loop>
+void run(const Loop& loop, const Fill& call) {
+  with_type<typename Loop::Half>(call.out.dtype(), [&]<class T>() {
+    loop(call.out.rows(), call.out.cols(), FillElement<T>{call.out, static_cast<Wide<T>>(call.value)});
+  });
+}
+
+template <class Loop>
+void run(const Loop& loop, const Copy& call) {
+  with_type<typename Loop::Half>(call.from.dtype(), [&]<class From>() {
+    with_type<typename Loop::Half>(call.to.dtype(), [&]<class To>() {
+      loop(call.to.rows(), call.to.cols(), CopyElement<From, To>{call.from, call.to, call.accumulate});
+    });
+  });
+}
+
+template <class Loop>
+void run(const Loop& loop, const BiasDropoutAdd& call) {
+  const Dropout& dropout = call.dropout;
+  with_type<typename Loop::Half>(call.x.dtype(), [&]<class T>() {
+    loop(call.x.rows(), call.x.cols(),
+         BiasDropoutAddElement<T>{call.x, call.bias, call.residual, call.out, dropout.tokens.data<int64_t>(),
+                                  call.x.cols(), dropout.key, static_cast<float>(dropout.probability),
+                                  static_cast<Wide<T>>(1 / (1 - dropout.probability))});
+  });
+}
+
+template <class Loop>
+void run(const Loop& loop, const RandomFill& call) {
+  with_type<typename Loop::Half>(call.out.dtype(), [&]<class T>() {
+    loop(1, call.out.size(), RandomFillElement<T>{call.matrix, call.region, call.first, call.out});
+  });
+}
+
+template <class Loop>
+void run(const Loop& loop, const RandomIntegers& call) {
+  with_type<typename Loop::Half>(call.out.dtype(), [&]<class T>() {
+    loop(1, call.out.size(),
+         RandomIntegerElement<T>{call.key, call.first, call.levels, call.sign, call.out, call.accumulate});
+  });
+}
+
+template <class Loop>
+void run(const Loop& loop, const Rope& call) {
+  with_type<typename Loop::Half>(call.x.dtype(), [&]<class T>() {
+    loop(call.x.rows(), call.x.cols() / 2,
+         RopeElement<T>{call.x, call.table, call.table.rows(), static_cast<int>(call.table.cols() / 2),
+                        static_cast<Wide<T>>(call.inverse ? -1 : 1)});
+  });
+}
+
+template <class Loop>
+void run(const Loop& loop, const ActivationForward& call) {
+  with_type<typename Loop::Half>(call.up.dtype(), [&]<class T>() {
+    loop(call.up.rows(), call.up.cols(), ActivationElement<T>{call.kind, call.gate, call.up, call.out});
+  });
+}
+
+template <class Loop>
+void run(const Loop& loop, const ActivationBackward& call) {
+  with_type<typename Loop::Half>(call.up.dtype(), [&]<class T>() {
+    loop(call.up.rows(), call.up.cols(),
+         ActivationGradientElement<T>{call.kind, call.gate, call.up, call.grad_out, call.grad_gate,
+                                      call.grad_up});
+  });
+}
+
+template <class Loop>
+void run(const Loop& loop, const EmbeddingForward& call) {
+  with_type<typename Loop::Half>(call.out.dtype(), [&]<class T>() {
+    loop(call.out.rows(), call.out.cols(),
+         EmbeddingElement<T>{call.ids.data<int32_t>(), call.first_id, call.table.rows(), call.table, call.out,
+                             call.accumulate});
+  });
+}
+
+template <class Loop>
+void run(const Loop& loop, const EmbeddingBackward& call) {
+  with_types<typename Loop::Half>(call.grad_out.dtype(), call.grad_table.dtype(), [&]<class T, class Out>() {
+    loop(call.grad_out.rows(), call.grad_out.cols(),
+         EmbeddingGradientElement<T, Out>{call.ids.data<int32_t>(), call.order.data<int32_t>(),
+                                          call.ids.size(), call.first_id, call.grad_table.rows(),
+                                          call.grad_out, call.grad_table});
+  });
+}
+
+template <class Loop>
+void run(const Loop& loop, const ClipFactor& call) {
+  loop(1, 1, ClipFactorElement{call.squared_norm.data<double>(), call.max_norm, call.out.data<double>()});
+}
+
+template <class Loop>
+void run(const Loop& loop, const AdamW& call) {
+  const AdamSettings& adam = call.settings;
+  const auto step = static_cast<double>(call.step);
+  with_type<typename Loop::Half>(call.gradient.dtype(), [&]<class T>() {
+    using Real = Wide<T>;
+    loop(1, call.gradient.size(),
+         AdamWElement<T, typename Loop::Half>{call.clip_factor.data<double>(), call.gradient, call.master,
+                                              call.first_moment, call.second_moment, call.weights,
+                                              Real(1 - adam.beta1), Real(1 - adam.beta2),
+                                              Real(adam.learning_rate / (1 - std::pow(adam.beta1, step))),
+                                              Real(1 / (1 - std::pow(adam.beta2, step))), Real(adam.epsilon),
+                                              Real(adam.learning_rate * adam.weight_decay)});
+  });
+}
+
+}  // namespace shardbench::elementwise

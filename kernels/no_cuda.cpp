@@ -1,0 +1,15 @@
+#include "kernels/backend.h"
+#include "runtime/error.h"
+
+namespace shardbench {
+
+bool built_with_cuda() { return false; }
+
+bool can_use_gpu() { return false; }
+
+Backend make_cuda_backend(const Placement& /*placement*/) {
+  throw UsageError(
+      "this shardbench was built without CUDA; install the CUDA Toolkit and NCCL, and build again");
+}
+
+}  // namespace shardbench

@@ -1,0 +1,165 @@
+// Kernels that reduce along a row and then use the result, written once for a `Team`: the threads that
+// share a row. On the CPU that is one thread; on a GPU, a block. A team offers
+//   sum(n, f), max(n, f)   the reduction of f(0) ... f(n - 1), known to every member on return
+//   each(n, f)             f(0) ... f(n - 1), shared out as in sum and max
+//   leads()                true for exactly one member
+// A backend supplies the `Rows` loop: its bf16 type `Half`, and a call loop(rows, width, function).
+#pragma once
+
+#include "kernels/terms.h"
+
+#ifdef __CUDACC__
+#define SHARDBENCH_TEAM __device__
+#else
+#define SHARDBENCH_TEAM
+#endif
+
+namespace shardbench::rowwise {
+
+template <class T>
+struct NormRow {
+  using Real = Wide<T>;
+  NormKind kind;
+  Real epsilon;
+  Runs runs;
+  Matrix<T> x, weight, bias, out;
+  Real* statistics;
+
+  template <class Team>
+  SHARDBENCH_TEAM void operator()(const Team& team, int64_t run) const {
+    const int64_t r = runs.row(run);
+    const int64_t first = runs.first_col(run);
+    const auto width = static_cast<Real>(runs.width);
+    const auto value = [&](int64_t i) { return x(r, first + i); };
+    const Real mean = kind == NormKind::Layer ? team.sum(runs.width, value) / width : 0;
+    const Real variance =
+        team.sum(runs.width, [&](int64_t i) { return (value(i) - mean) * (value(i) - mean); }) / width;
+    const Real scale = 1 / std::sqrt(variance + epsilon);
+    team.each(runs.width, [&](int64_t i) {
+      out.set(r, first + i, (value(i) - mean) * scale * weight(0, i) + (bias.defined() ? bias(0, i) : 0));
+    });
+    if (!team.leads()) return;
+    statistics[2 * run] = mean;
+    statistics[2 * run + 1] = scale;
+  }
+};
+
+template <class T>
+struct NormGradientRow {
+  using Real = Wide<T>;
+  NormKind kind;
+  Runs runs;
+  Matrix<T> x, weight, grad_out, grad_residual, grad_in;
+  const Real* statistics;
+
+  template <class Team>
+  SHARDBENCH_TEAM void operator()(const Team& team, int64_t run) const {
+    const int64_t r = runs.row(run);
+    const int64_t first = runs.first_col(run);
+    const auto width = static_cast<Real>(runs.width);
+    const Real mean = statistics[2 * run];
+    const Real scale = statistics[2 * run + 1];
+    const auto normed = [&](int64_t i) { return (x(r, first + i) - mean) * scale; };
+    const auto grad = [&](int64_t i) { return grad_out(r, first + i) * weight(0, i); };
+    const Real mean_grad = kind == NormKind::Layer ? team.sum(runs.width, grad) / width : 0;
+    const Real projection = team.sum(runs.width, [&](int64_t i) { return grad(i) * normed(i); }) / width;
+    team.each(runs.width, [&](int64_t i) {
+      const Real skip = grad_residual.defined() ? grad_residual(r, first + i) : 0;
+      grad_in.set(r, first + i, scale * (grad(i) - mean_grad - normed(i) * projection) + skip);
+    });
+  }
+};
+
+template <class Team, class Value>
+SHARDBENCH_TEAM auto log_sum_exp(const Team& team, int64_t count, const Value& value) {
+  const auto largest = team.max(count, value);
+  const auto total = team.sum(count, [&](int64_t i) { return std::exp(value(i) - largest); });
+  return count == 0 ? largest : largest + std::log(total);
+}
+
+template <class T>
+struct LogitStatisticsRow {
+  Matrix<T> logits;
+  const int32_t* labels;
+  int64_t first_id, cols;
+  Matrix<Wide<T>> out;
+
+  template <class Team>
+  SHARDBENCH_TEAM void operator()(const Team& team, int64_t r) const {
+    const Wide<T> total = log_sum_exp(team, cols, [&](int64_t c) { return logits(r, c); });
+    if (!team.leads()) return;
+    const int64_t target = labels[r] - first_id;
+    out.set(r, 0, total);
+    out.set(r, 1, target >= 0 && target < cols ? logits(r, target) : 0);
+  }
+};
+
+template <class T>
+struct CrossEntropyRow {
+  using Real = Wide<T>;
+  Matrix<T> logits;
+  const int32_t* labels;
+  int64_t first_id, cols, tokens, parts;
+  Matrix<Real> statistics;
+  const double* token_count;
+  Real* losses;
+
+  template <class Team>
+  SHARDBENCH_TEAM void operator()(const Team& team, int64_t r) const {
+    Real total = -INFINITY;
+    Real target_logit = 0;
+    for (int64_t part = 0; part < parts; ++part) {
+      total = log_add_exp(total, statistics(part * tokens + r, 0));
+      target_logit += statistics(part * tokens + r, 1);
+    }
+    const Real share = labels[r] == kIgnoredLabel ? 0 : static_cast<Real>(1 / *token_count);
+    const int64_t target = labels[r] - first_id;
+    team.each(cols, [&](int64_t c) {
+      logits.set(r, c, share * (std::exp(logits(r, c) - total) - (c == target ? 1 : 0)));
+    });
+    if (team.leads()) losses[r] = share * (total - target_logit);
+  }
+};
+
+template <class Rows>
+void run(const Rows& loop, const NormForward& call) {
+  const int64_t width = call.weight.size();
+  with_type<typename Rows::Half>(call.x.dtype(), [&]<class T>() {
+    loop(call.x.size() / width, width,
+         NormRow<T>{call.kind, static_cast<Wide<T>>(call.epsilon), Runs{call.x.cols() / width, width}, call.x,
+                    call.weight, call.bias, call.out, call.statistics.data<Wide<T>>()});
+  });
+}
+
+template <class Rows>
+void run(const Rows& loop, const NormBackward& call) {
+  const int64_t width = call.weight.size();
+  with_type<typename Rows::Half>(call.x.dtype(), [&]<class T>() {
+    loop(call.x.size() / width, width,
+         NormGradientRow<T>{call.kind, Runs{call.x.cols() / width, width}, call.x, call.weight, call.grad_out,
+                            call.grad_residual, call.grad_in, call.statistics.data<Wide<T>>()});
+  });
+}
+
+template <class Rows>
+void run(const Rows& loop, const LogitStatistics& call) {
+  const View& logits = call.logits;
+  with_type<typename Rows::Half>(logits.dtype(), [&]<class T>() {
+    loop(logits.rows(), logits.cols(),
+         LogitStatisticsRow<T>{logits, call.labels.data<int32_t>(), call.first_id, logits.cols(), call.out});
+  });
+}
+
+template <class Rows>
+void run(const Rows& loop, const CrossEntropy& call) {
+  const View& logits = call.logits;
+  if (logits.rows() == 0) return;
+  with_type<typename Rows::Half>(logits.dtype(), [&]<class T>() {
+    loop(logits.rows(), logits.cols(),
+         CrossEntropyRow<T>{logits, call.labels.data<int32_t>(), call.first_id, logits.cols(), logits.rows(),
+                            call.statistics.rows() / logits.rows(), call.statistics,
+                            call.token_count.data<double>(), call.losses.data<Wide<T>>()});
+  });
+}
+
+}  // namespace shardbench::rowwise

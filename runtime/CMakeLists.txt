@@ -1,0 +1,14 @@
+shardbench_library(shardbench_runtime
+  SOURCES collective.cpp communicator.cpp control.cpp device.cpp host.cpp memory.cpp mesh.cpp mpi_support.cpp
+          runtime.cpp tensor.cpp watchdog.cpp
+          cpu/device.cpp cpu/mpi_link.cpp cpu/stream.cpp
+          dry/device.cpp
+  PUBLIC MPI::MPI_CXX)
+set_source_files_properties(cpu/mpi_link.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+
+if(SHARDBENCH_WITH_CUDA)
+  shardbench_library(shardbench_runtime_cuda
+    SOURCES cuda/device.cpp cuda/nccl_link.cpp cuda/stream.cpp
+    PUBLIC shardbench_runtime CUDA::cudart
+    PRIVATE NCCL::nccl ${CMAKE_DL_LIBS})
+endif()

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "runtime/progress.h"
+
+namespace shardbench {
+
+// An error that every rank has been told of, so that all can leave together and one can report it.
+class AgreedError : public std::runtime_error {
+ public:
+  AgreedError(const std::string& message, bool is_usage) : std::runtime_error(message), is_usage_(is_usage) {}
+  bool is_usage() const { return is_usage_; }
+
+ private:
+  bool is_usage_;
+};
+
+// The control plane: host-side messages between ranks, apart from the data that is being tested, and a
+// watchdog that ends the job when it stops advancing. One per process; it starts and ends MPI.
+class Control {
+ public:
+  static constexpr int kFailureExitCode = 4;
+
+  explicit Control(double timeout_seconds);
+  ~Control();
+  Control(const Control&) = delete;
+  Control& operator=(const Control&) = delete;
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(hosts_.size()); }
+  int local_rank() const { return local_rank_; }
+  int local_size() const { return local_size_; }
+  const std::vector<std::string>& hosts() const { return hosts_; }  // by rank
+  Progress& progress() { return progress_; }
+
+  // Collective. `label` is what a hang report says that the rank waits in.
+  void barrier(const std::string& label);
+  std::vector<std::string> all_gather(const std::string& label, const std::string& text);
+  std::vector<double> max(const std::string& label, std::vector<double> values);
+  std::vector<int64_t> sum(const std::string& label, std::vector<int64_t> values);
+  // Collective over `ranks`. The first of them gets everybody's bytes; the others get nothing.
+  std::vector<std::string> gather(const std::string& label, std::string bytes, const std::vector<int>& ranks);
+
+  // Collective. Runs `work`, which must not communicate. If it throws anywhere, throws AgreedError
+  // everywhere.
+  void agree(const std::string& label, const std::function<void()>& work);
+
+  // Called on rank 0, from any thread, with the reason why the job is about to be aborted.
+  void on_abort(std::function<void(const std::string&)> handler);
+  // Ends all ranks with one message, for an error that the others may know nothing of.
+  [[noreturn]] void abort(const std::string& message);
+
+  // Collective. Ends MPI.
+  void finish();
+
+ private:
+  struct Channel;
+
+  Progress progress_;
+  std::unique_ptr<Channel> channel_;
+  int rank_ = 0;
+  int local_rank_ = 0;
+  int local_size_ = 1;
+  std::vector<std::string> hosts_;
+};
+
+// "rank 2 on node5", or "ranks 0-3, 6" for several.
+std::string describe_ranks(const std::vector<int>& ranks, const std::vector<std::string>& hosts);
+
+std::string mpi_version();
+
+}  // namespace shardbench

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/cpu/stream.h"
+
+namespace shardbench::cpu {
+
+// Collective over `ranks`.
+std::unique_ptr<Link> connect_over_mpi(const std::vector<int>& ranks, std::shared_ptr<DeviceError> error);
+
+}  // namespace shardbench::cpu

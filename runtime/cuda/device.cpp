@@ -1,0 +1,99 @@
+#include "runtime/cuda/device.h"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "runtime/error.h"
+
+namespace shardbench::cuda {
+namespace {
+
+constexpr int64_t kStagingBytes = 16 * kMiB;
+// NCCL allocates as it connects, which is after the reservation.
+constexpr int64_t kHeadroomBytes = kGiB;
+
+// CUDA numbers only the visible GPUs, so this also holds when the launcher shows each rank a single one.
+int select_gpu(int local_rank) {
+  const int ordinal = local_rank % count_usable_gpus();
+  check(cudaSetDevice(ordinal), "cudaSetDevice");
+  return ordinal;
+}
+
+std::string cuda_version(cudaError_t (*query)(int*)) {
+  int code = 0;
+  check(query(&code), "reading the CUDA version");
+  return fmt::format("{}.{}", code / 1000, code % 1000 / 10);
+}
+
+}  // namespace
+
+int count_usable_gpus() {
+  // A kernel that is loaded at its first launch waits for running kernels, and NCCL's run until their
+  // peers arrive. Loading all of them at the start removes that deadlock.
+  setenv("CUDA_MODULE_LOADING", "EAGER", 0);
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess && count > 0) return count;
+  int driver = 0;
+  static_cast<void>(cudaDriverGetVersion(&driver));
+  if (driver == 0) throw Failure("no GPU can be used: no NVIDIA driver is loaded");
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  throw Failure("no GPU can be used: {}{}",
+                cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status),
+                visible == nullptr ? "" : fmt::format(" (CUDA_VISIBLE_DEVICES is '{}')", visible));
+}
+
+GpuDevice::GpuDevice(const Placement& placement)
+    : ordinal_(select_gpu(placement.local_rank)),
+      ranks_on_gpu_(
+          placement.share_gpu ? static_cast<int>(ceil_div(placement.local_size, count_usable_gpus())) : 1),
+      nccl_(placement.world_rank, placement.share_gpu),
+      compute_(Priority::Normal, nccl_.error_poll()) {
+  void* pinned = nullptr;
+  check(cudaMallocHost(&pinned, kStagingBytes), "cudaMallocHost");
+  staging_.reset(pinned);
+}
+
+DeviceInfo GpuDevice::info() const {
+  cudaDeviceProp gpu{};
+  check(cudaGetDeviceProperties(&gpu, ordinal_), "cudaGetDeviceProperties");
+  std::string uuid;
+  for (const char byte : gpu.uuid.bytes) uuid += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  return {.backend = "cuda",
+          .name = gpu.name,
+          .id = uuid,
+          .memory_bytes = static_cast<int64_t>(gpu.totalGlobalMem),
+          .details = {
+              {"ordinal", std::to_string(ordinal_)},
+              {"pci", fmt::format("{:04x}:{:02x}:{:02x}", gpu.pciDomainID, gpu.pciBusID, gpu.pciDeviceID)},
+              {"compute_capability", fmt::format("{}.{}", gpu.major, gpu.minor)},
+              {"multiprocessors", std::to_string(gpu.multiProcessorCount)},
+              {"cuda_driver", cuda_version(cudaDriverGetVersion)},
+              {"cuda_runtime", cuda_version(cudaRuntimeGetVersion)},
+              {"nccl", Nccl::version()},
+              {"nccl_launch_order", nccl_.launch_order()}}};
+}
+
+int64_t GpuDevice::available_bytes() const {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+  return std::max<int64_t>(static_cast<int64_t>(free) / ranks_on_gpu_ - kHeadroomBytes, 0);
+}
+
+Reservation GpuDevice::reserve(int64_t bytes) {
+  void* start = nullptr;
+  check(cudaMalloc(&start, std::max<int64_t>(bytes, 1)),
+        fmt::format("cudaMalloc of {} bytes", bytes).c_str());
+  return {static_cast<std::byte*>(start), Release<void*, cudaFree>()};
+}
+
+std::span<std::byte> GpuDevice::staging() { return {static_cast<std::byte*>(staging_.get()), kStagingBytes}; }
+
+void GpuDevice::push_range(const std::string& label) { nvtxRangePushA(label.c_str()); }
+
+void GpuDevice::pop_range() { nvtxRangePop(); }
+
+}  // namespace shardbench::cuda

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/cuda/nccl_link.h"
+#include "runtime/cuda/stream.h"
+
+namespace shardbench::cuda {
+
+// Starts the CUDA runtime. Throws, with the driver's reason, if this process can use no GPU.
+int count_usable_gpus();
+
+class GpuDevice : public Device {
+ public:
+  explicit GpuDevice(const Placement& placement);
+
+  DeviceInfo info() const override;
+  int64_t available_bytes() const override;
+  Reservation reserve(int64_t bytes) override;
+  std::span<std::byte> staging() override;
+  GpuStream& compute_stream() override { return compute_; }
+  void push_range(const std::string& label) override;
+  void pop_range() override;
+
+ protected:
+  std::unique_ptr<Link> connect(const std::vector<int>& ranks) override { return nccl_.connect(ranks); }
+
+ private:
+  int ordinal_;
+  int ranks_on_gpu_;
+  Nccl nccl_;
+  GpuStream compute_;
+  Owned<void*, cudaFreeHost> staging_;
+};
+
+}  // namespace shardbench::cuda

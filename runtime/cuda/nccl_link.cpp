@@ -1,0 +1,180 @@
+#include "runtime/cuda/nccl_link.h"
+
+#include <nccl.h>
+
+#include <cstdlib>
+#include <string_view>
+#include <thread>
+
+#include "runtime/cuda/stream.h"
+#include "runtime/error.h"
+#include "runtime/mpi_support.h"
+
+namespace shardbench::cuda {
+
+struct Nccl::State {
+  std::vector<ncclComm_t> open;
+  // Communicators that run side by side can deadlock unless all ranks launch them in one order. NCCL
+  // 2.26 can impose the issue order itself and still overlap them. Before that, each operation waits
+  // for `last_operation` of any communicator.
+  bool orders_launches_itself = false;
+  std::shared_ptr<Event> last_operation;
+};
+
+namespace {
+
+constexpr int kFirstWithImplicitOrder = NCCL_VERSION(2, 26, 0);
+
+void check_nccl(ncclResult_t status, const char* call) {
+  if (status == ncclSuccess || status == ncclInProgress) return;
+  throw Failure("{} failed: {}. {} (NCCL_DEBUG=WARN shows more)", call, ncclGetErrorString(status),
+                ncclGetLastError(nullptr));
+}
+
+ncclResult_t state_of(ncclComm_t comm) {
+  ncclResult_t state = ncclSuccess;
+  check_nccl(ncclCommGetAsyncError(comm, &state), "ncclCommGetAsyncError");
+  check_nccl(state, "communication");
+  return state;
+}
+
+int version_code() {
+  int code = 0;
+  check_nccl(ncclGetVersion(&code), "ncclGetVersion");
+  return code;
+}
+
+ncclDataType_t nccl_type(DType type) {
+  switch (type) {
+    case DType::F64:
+      return ncclFloat64;
+    case DType::F32:
+      return ncclFloat32;
+    case DType::BF16:
+      return ncclBfloat16;
+    case DType::I64:
+      return ncclInt64;
+    case DType::I32:
+      return ncclInt32;
+    case DType::U8:
+      break;
+  }
+  return ncclUint8;
+}
+
+std::function<void()> error_poll_of(const std::shared_ptr<Nccl::State>& state) {
+  // Weak, because the state holds an event, and events hold this function.
+  return [weak = std::weak_ptr(state)] {
+    if (const auto alive = weak.lock()) {
+      for (ncclComm_t comm : alive->open) state_of(comm);
+    }
+  };
+}
+
+class NcclLink : public Link {
+ public:
+  NcclLink(const std::vector<int>& ranks, std::shared_ptr<Nccl::State> state)
+      : state_(std::move(state)), stream_(Priority::High, error_poll_of(state_)) {
+    MPI_Comm bootstrap = create_mpi_comm(ranks);
+    int rank = 0;
+    MPI_Comm_rank(bootstrap, &rank);
+    ncclUniqueId id{};
+    if (rank == 0) check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
+    check_mpi(MPI_Bcast(&id, sizeof(id), MPI_BYTE, 0, bootstrap), "MPI_Bcast");
+    check_mpi(MPI_Comm_free(&bootstrap), "MPI_Comm_free");
+    complete(ncclCommInitRank(&comm_, static_cast<int>(ranks.size()), id, rank), "ncclCommInitRank");
+    state_->open.push_back(comm_);
+  }
+
+  Stream& stream() override { return stream_; }
+
+  void enqueue(const Collective& collective) override {
+    if (state_->last_operation) stream_.wait(state_->last_operation);
+    complete(launch(collective), name_of(collective.kind).data());
+    if (!state_->orders_launches_itself) state_->last_operation = stream_.record();
+  }
+
+  void close() override {
+    complete(ncclCommFinalize(comm_), "ncclCommFinalize");
+    std::erase(state_->open, comm_);
+    check_nccl(ncclCommDestroy(comm_), "ncclCommDestroy");
+  }
+
+ private:
+  // NCCL_COMM_BLOCKING=0 in the user's environment makes any call return before its work is on the stream.
+  void complete(ncclResult_t status, const char* call) {
+    check_nccl(status, call);
+    while (status == ncclInProgress) {
+      std::this_thread::yield();
+      status = state_of(comm_);
+    }
+  }
+
+  ncclResult_t launch(const Collective& collective) {
+    const View& in = collective.input;
+    const View& out = collective.output;
+    const ncclDataType_t type = nccl_type(in.dtype());
+    const ncclRedOp_t reduction = collective.reduction == Reduction::Sum ? ncclSum : ncclMax;
+    cudaStream_t stream = stream_.handle();
+    switch (collective.kind) {
+      case CollectiveKind::AllReduce:
+        return ncclAllReduce(in.data(), out.data(), in.size(), type, reduction, comm_, stream);
+      case CollectiveKind::AllGather:
+        return ncclAllGather(in.data(), out.data(), in.size(), type, comm_, stream);
+      case CollectiveKind::ReduceScatter:
+        return ncclReduceScatter(in.data(), out.data(), out.size(), type, reduction, comm_, stream);
+      case CollectiveKind::Broadcast:
+        return ncclBroadcast(in.data(), out.data(), in.size(), type, collective.root, comm_, stream);
+      case CollectiveKind::Exchange:
+        break;
+    }
+    check_nccl(ncclGroupStart(), "ncclGroupStart");
+    for (const auto& [peer, data] : collective.sends) {
+      check_nccl(ncclSend(data.data(), data.size(), nccl_type(data.dtype()), peer, comm_, stream),
+                 "ncclSend");
+    }
+    for (const auto& [peer, data] : collective.receives) {
+      check_nccl(ncclRecv(data.data(), data.size(), nccl_type(data.dtype()), peer, comm_, stream),
+                 "ncclRecv");
+    }
+    return ncclGroupEnd();
+  }
+
+  std::shared_ptr<Nccl::State> state_;
+  GpuStream stream_;
+  ncclComm_t comm_ = nullptr;
+};
+
+}  // namespace
+
+Nccl::Nccl(int world_rank, bool share_gpu) : state_(std::make_shared<State>()) {
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
+  if (share_gpu) {
+    setenv("NCCL_HOSTID", fmt::format("shardbench-rank{}", world_rank).c_str(), 1);
+    setenv("NCCL_NET", "Socket", 1);
+    setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    for (const char* name : {"NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"}) setenv(name, "1", 1);
+    for (const char* name : {"NCCL_NVLS_ENABLE", "NCCL_MNNVL_ENABLE", "NCCL_RAS_ENABLE"})
+      setenv(name, "0", 1);
+  }
+  const char* implicit = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+  state_->orders_launches_itself =
+      version_code() >= kFirstWithImplicitOrder && implicit != nullptr && std::string_view(implicit) == "1";
+}
+
+std::unique_ptr<Link> Nccl::connect(const std::vector<int>& ranks) {
+  return std::make_unique<NcclLink>(ranks, state_);
+}
+
+std::function<void()> Nccl::error_poll() const { return error_poll_of(state_); }
+
+std::string Nccl::version() {
+  const int code = version_code();
+  return fmt::format("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
+}
+
+std::string Nccl::launch_order() const {
+  return state_->orders_launches_itself ? "implicit" : "serialised across communicators";
+}
+
+}  // namespace shardbench::cuda

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "runtime/cuda/check.h"
+#include "runtime/device.h"
+
+namespace shardbench::cuda {
+
+enum class Priority { Normal, High };
+
+class GpuStream : public Stream {
+ public:
+  // `poll_errors` throws if a communicator has failed: its operations would then never complete.
+  GpuStream(Priority priority, std::function<void()> poll_errors);
+
+  cudaStream_t handle() const { return stream_.get(); }
+
+  std::shared_ptr<Event> record() override;
+  void wait(const std::shared_ptr<Event>& event) override;
+  void upload(const View& to, const std::byte* from) override;
+  void download(std::byte* to, const View& from) override;
+  void copy(const View& to, const View& from) override;
+  void fill_bytes(const View& to, std::byte value) override;
+
+ private:
+  void copy_bytes(void* to, const void* from, int64_t bytes, cudaMemcpyKind kind);
+
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  std::function<void()> poll_errors_;
+};
+
+}  // namespace shardbench::cuda

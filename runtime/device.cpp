@@ -1,0 +1,19 @@
+#include "runtime/device.h"
+
+namespace shardbench {
+
+Link& Device::link(const std::string& name, const std::vector<int>& ranks) {
+  for (const OpenLink& open : links_) {
+    if (open.name == name && open.ranks == ranks) return *open.link;
+  }
+  links_.push_back({name, ranks, connect(ranks)});
+  return *links_.back().link;
+}
+
+void Device::close_links() {
+  // The order of opening did not deadlock, so it is a safe order of closing.
+  for (const OpenLink& open : links_) open.link->close();
+  links_.clear();
+}
+
+}  // namespace shardbench

@@ -1,0 +1,95 @@
+// What a backend implements. Everything else in the runtime is written once, on top of these four classes.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/collective.h"
+
+namespace shardbench {
+
+// A point in one stream. It exists only once recorded, so no wait can come before its record.
+class Event {
+ public:
+  virtual ~Event() = default;
+  // Blocks the host until the point is reached (true) or `limit` has passed. Throws if the device failed.
+  virtual bool wait_for(std::chrono::microseconds limit) = 0;
+};
+
+// An ordered queue of device work. No call blocks the host.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+  virtual std::shared_ptr<Event> record() = 0;
+  virtual void wait(const std::shared_ptr<Event>& event) = 0;
+  // Views are contiguous here, and host pointers lie in Device::staging().
+  virtual void upload(const View& to, const std::byte* from) = 0;
+  virtual void download(std::byte* to, const View& from) = 0;
+  virtual void copy(const View& to, const View& from) = 0;
+  virtual void fill_bytes(const View& to, std::byte value) = 0;
+};
+
+// A connection among a fixed list of ranks, with the stream that is its one queue.
+class Link {
+ public:
+  virtual ~Link() = default;
+  virtual Stream& stream() = 0;
+  virtual void enqueue(const Collective& collective) = 0;
+  // Collective, and so never left to the destructor, which may run on one rank alone.
+  virtual void close() = 0;
+};
+
+struct DeviceInfo {
+  std::string backend;
+  std::string name;
+  std::string id;  // equal for two ranks exactly when they share a GPU; empty on the CPU
+  int64_t memory_bytes = 0;
+  std::map<std::string, std::string> details;
+};
+
+// Where a rank stands in the job, which decides the device that it takes.
+struct Placement {
+  int world_rank = 0;
+  int local_rank = 0;
+  int local_size = 1;
+  bool share_gpu = false;
+};
+
+using Reservation = std::shared_ptr<std::byte>;
+
+class Device {
+ public:
+  virtual ~Device() = default;
+  virtual DeviceInfo info() const = 0;
+  virtual int64_t available_bytes() const = 0;
+  // May wait for the whole device, so neither this nor the release may happen with communication in flight.
+  virtual Reservation reserve(int64_t bytes) = 0;
+  virtual std::span<std::byte> staging() = 0;
+  virtual Stream& compute_stream() = 0;
+  // Named ranges for profilers.
+  virtual void push_range(const std::string& /*label*/) {}
+  virtual void pop_range() {}
+
+  // Collective over `ranks` (world numbers) the first time; links are kept because connecting is slow.
+  Link& link(const std::string& name, const std::vector<int>& ranks);
+  // Collective. Call with nothing in flight.
+  void close_links();
+
+ protected:
+  virtual std::unique_ptr<Link> connect(const std::vector<int>& ranks) = 0;
+
+ private:
+  struct OpenLink {
+    std::string name;
+    std::vector<int> ranks;
+    std::unique_ptr<Link> link;
+  };
+  std::vector<OpenLink> links_;
+};
+
+}  // namespace shardbench

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <limits>
+#include <memory>
+#include <vector>
+
+#include "runtime/device.h"
+
+namespace shardbench::dry {
+
+// A device that runs nothing and needs no peers. Issuing a step to it yields the step's trace, bytes and
+// memory for any rank of any world.
+class DryDevice : public Device {
+ public:
+  static constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max() / 2;
+
+  DryDevice();
+
+  DeviceInfo info() const override { return {.backend = "dry", .name = "none"}; }
+  int64_t available_bytes() const override { return kUnlimited; }
+  Reservation reserve(int64_t /*bytes*/) override { return nullptr; }
+  std::span<std::byte> staging() override { return staging_; }
+  Stream& compute_stream() override { return *compute_; }
+
+ protected:
+  std::unique_ptr<Link> connect(const std::vector<int>& ranks) override;
+
+ private:
+  std::vector<std::byte> staging_;
+  std::unique_ptr<Stream> compute_;
+};
+
+}  // namespace shardbench::dry

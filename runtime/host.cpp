@@ -1,0 +1,72 @@
+#include "runtime/host.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <optional>
+
+namespace shardbench {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The rest of the first line that starts with `key`, without the separator.
+std::optional<std::string> value_in(const fs::path& file, const std::string& key = "") {
+  std::ifstream in(file);
+  for (std::string line; std::getline(in, line);) {
+    if (!line.starts_with(key)) continue;
+    const size_t start = line.find_first_not_of(" \t:", key.size());
+    return start == std::string::npos ? "" : line.substr(start);
+  }
+  return std::nullopt;
+}
+
+std::optional<int64_t> number_in(const fs::path& file, const std::string& key = "") {
+  const std::optional<std::string> text = value_in(file, key);
+  if (!text || text->empty() || std::isdigit(text->front()) == 0) return std::nullopt;
+  return std::strtoll(text->c_str(), nullptr, 10);
+}
+
+// Slurm and containers limit memory through a control group, at any level above the process.
+int64_t within_cgroup_limits(int64_t available) {
+  const fs::path root = "/sys/fs/cgroup";
+  for (fs::path group = value_in("/proc/self/cgroup", "0:").value_or("/");; group = group.parent_path()) {
+    const fs::path folder = root / group.relative_path();
+    if (const auto limit = number_in(folder / "memory.max")) {
+      available = std::min(available, *limit - number_in(folder / "memory.stat", "anon ").value_or(0));
+    }
+    if (!group.has_relative_path()) break;
+  }
+  return std::min(available, number_in(root / "memory/memory.limit_in_bytes").value_or(available));
+}
+
+}  // namespace
+
+std::string host_processor_name() { return value_in("/proc/cpuinfo", "model name").value_or("CPU"); }
+
+int host_usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+int64_t host_total_bytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+
+int64_t host_available_bytes() {
+  const std::optional<int64_t> kibibytes = number_in("/proc/meminfo", "MemAvailable");
+  return within_cgroup_limits(kibibytes ? *kibibytes * kKiB : host_total_bytes());
+}
+
+int count_nvidia_gpus(const fs::path& pci_devices) {
+  int count = 0;
+  std::error_code absent;
+  for (const fs::directory_entry& device : fs::directory_iterator(pci_devices, absent)) {
+    const bool nvidia = value_in(device.path() / "vendor") == "0x10de";
+    const bool display_or_3d = value_in(device.path() / "class").value_or("").starts_with("0x03");
+    if (nvidia && display_or_3d) ++count;
+  }
+  return count;
+}
+
+}  // namespace shardbench

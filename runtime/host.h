@@ -1,0 +1,20 @@
+// Facts about the machine that a rank runs on.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "runtime/arithmetic.h"
+
+namespace shardbench {
+
+std::string host_processor_name();
+// The cores that this process may run on.
+int host_usable_cores();
+int64_t host_total_bytes();
+// What can be taken without swapping, within the limits of the job's control group.
+int64_t host_available_bytes();
+// Needs no driver, and so finds GPUs that are present but unusable.
+int count_nvidia_gpus(const std::filesystem::path& pci_devices = "/sys/bus/pci/devices");
+
+}  // namespace shardbench

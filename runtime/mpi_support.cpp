@@ -1,0 +1,47 @@
+#include "runtime/mpi_support.h"
+
+#include <array>
+
+#include "runtime/backoff.h"
+#include "runtime/error.h"
+
+namespace shardbench {
+
+void check_mpi(int status, const char* call) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(status, text.data(), &length);
+  throw Failure("{} failed: {}", call, text.data());
+}
+
+void await(std::span<MPI_Request> requests, std::span<MPI_Status> statuses) {
+  // MPI moves data only inside its calls, a fragment at a time, so one test per pause would throttle it.
+  constexpr int kTestsPerPause = 8;
+  const Backoff backoff;
+  for (size_t next = 0, tests = 1; next < requests.size(); ++tests) {
+    int done = 0;
+    check_mpi(MPI_Test(&requests[next], &done, statuses.empty() ? MPI_STATUS_IGNORE : &statuses[next]),
+              "an MPI transfer");
+    if (done != 0) {
+      ++next;
+    } else if (tests % kTestsPerPause == 0) {
+      backoff.pause();
+    }
+  }
+}
+
+MPI_Comm create_mpi_comm(const std::vector<int>& ranks) {
+  MPI_Group world = MPI_GROUP_NULL;
+  MPI_Group members = MPI_GROUP_NULL;
+  MPI_Comm comm = MPI_COMM_NULL;
+  check_mpi(MPI_Comm_group(MPI_COMM_WORLD, &world), "MPI_Comm_group");
+  check_mpi(MPI_Group_incl(world, static_cast<int>(ranks.size()), ranks.data(), &members), "MPI_Group_incl");
+  check_mpi(MPI_Comm_create_group(MPI_COMM_WORLD, members, 0, &comm), "MPI_Comm_create_group");
+  check_mpi(MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+  MPI_Group_free(&members);
+  MPI_Group_free(&world);
+  return comm;
+}
+
+}  // namespace shardbench

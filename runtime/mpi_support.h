@@ -1,0 +1,24 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <span>
+#include <vector>
+
+#include "runtime/arithmetic.h"
+
+namespace shardbench {
+
+// MPI counts are ints, so longer buffers travel in pieces.
+constexpr int64_t kLargestMpiMessage = kGiB;
+
+void check_mpi(int status, const char* call);
+
+// Like MPI_Waitall, but gives the core away while waiting. `statuses` is empty or one per request.
+void await(std::span<MPI_Request> requests, std::span<MPI_Status> statuses = {});
+inline void await(MPI_Request& request) { await({&request, 1}); }
+
+// Collective over `ranks` alone. The caller frees it.
+MPI_Comm create_mpi_comm(const std::vector<int>& ranks);
+
+}  // namespace shardbench

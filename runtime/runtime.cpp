@@ -1,0 +1,153 @@
+#include "runtime/runtime.h"
+
+#include <algorithm>
+#include <cstring>
+#include <exception>
+
+#include "runtime/error.h"
+
+namespace shardbench {
+namespace {
+
+constexpr int64_t kKernelsPerMilestone = 16;
+constexpr size_t kMilestonesBeforeCleanUp = 1024;
+constexpr std::chrono::milliseconds kPollInterval{20};
+constexpr std::byte kPoison{0xff};
+
+}  // namespace
+
+Runtime::Runtime(Device& device, int64_t reserve_bytes, Progress& progress)
+    : device_(device),
+      progress_(progress),
+      reservation_(device.reserve(reserve_bytes)),
+      memory_(reservation_.get(), reserve_bytes),
+      streams_{&device.compute_stream()} {
+  device.compute_stream().fill_bytes(View({reservation_.get(), 0, 0}, DType::U8, 1, reserve_bytes), kPoison);
+}
+
+Runtime::~Runtime() {
+  try {
+    if (std::uncaught_exceptions() == 0) {
+      synchronize();
+      return;
+    }
+  } catch (const std::exception&) {
+    // The device keeps its error, and the next wait on it throws.
+  }
+  // Peers may never complete what is in flight, so waiting could hang and freeing could corrupt. The
+  // process is about to end; the memory stays reserved until then.
+  static_cast<void>(std::make_unique<Reservation>(reservation_).release());  // NOLINT(*-unused-return-value)
+}
+
+StreamHandle Runtime::handle_of(Stream& stream) {
+  const auto known = std::find(streams_.begin(), streams_.end(), &stream);
+  const auto id = static_cast<int>(known - streams_.begin());
+  if (known == streams_.end()) streams_.push_back(&stream);
+  return {&stream, id};
+}
+
+void Runtime::launch_through(size_t interceptors, const Operation& operation, Stream& stream,
+                             const std::function<void()>& launch) {
+  if (interceptors == 0) return launch();
+  interceptors_[interceptors - 1]->issue(
+      operation, stream, [&] { launch_through(interceptors - 1, operation, stream, launch); });
+}
+
+void Runtime::issue(Operation operation, StreamHandle stream, const std::function<void()>& launch) {
+  operation.stream = stream.id;
+  const bool communicates = operation.kind == OperationKind::Communication;
+  const bool milestone = communicates || ++kernels_ % kKernelsPerMilestone == 0;
+  // NCCL may block in the launch itself, while it connects to a peer.
+  if (milestone) progress_.advance(operation.label, communicates);
+  if (communicates) bytes_sent_[operation.group->name] += operation.bytes_sent;
+
+  device_.push_range(operation.label);
+  launch_through(interceptors_.size(), operation, *stream.stream, launch);
+  device_.pop_range();
+
+  if (milestone) milestones_.push_back({std::move(operation.label), communicates, stream.stream->record()});
+  if (milestone && milestones_.size() > kMilestonesBeforeCleanUp) drop_reached_milestones();
+}
+
+EventHandle Runtime::record(const std::string& label, StreamHandle stream) {
+  EventHandle handle{nullptr, events_++};
+  launch_through(interceptors_.size(),
+                 {.kind = OperationKind::Record, .label = label, .stream = stream.id, .event = handle.id},
+                 *stream.stream, [&] { handle.event = stream.stream->record(); });
+  ensure(handle.event != nullptr, "an interceptor dropped the event of {}", label);
+  return handle;
+}
+
+void Runtime::wait(const std::string& label, StreamHandle stream, const EventHandle& event) {
+  launch_through(interceptors_.size(),
+                 {.kind = OperationKind::Wait, .label = label, .stream = stream.id, .event = event.id},
+                 *stream.stream, [&] { stream.stream->wait(event.event); });
+}
+
+void Runtime::synchronize() {
+  for (Stream* stream : streams_) host_wait("synchronize", handle_of(*stream));
+  milestones_.clear();
+}
+
+void Runtime::host_wait(const std::string& label, StreamHandle stream) {
+  const EventHandle event = record(label, stream);
+  launch_through(interceptors_.size(),
+                 {.kind = OperationKind::HostWait, .label = label, .stream = stream.id, .event = event.id},
+                 *stream.stream, [&] { block_on(*event.event, label); });
+}
+
+void Runtime::block_on(Event& event, const std::string& label) {
+  for (bool first = true; !event.wait_for(kPollInterval); first = false) {
+    if (!drop_reached_milestones() && !first) continue;
+    if (milestones_.empty()) {
+      progress_.advance(label, false);
+    } else {
+      progress_.advance(milestones_.front().label, milestones_.front().needs_peers);
+    }
+  }
+  progress_.advance(label, false);
+}
+
+bool Runtime::drop_reached_milestones() {
+  const size_t before = milestones_.size();
+  while (!milestones_.empty() && milestones_.front().event->wait_for({})) milestones_.pop_front();
+  return milestones_.size() < before;
+}
+
+void Runtime::copy_with_host(const Operation& operation, const View& view,
+                             const std::function<void(const View&, int64_t)>& copy_part) {
+  const int64_t element = size_of(view.dtype());
+  const int64_t chunk = static_cast<int64_t>(device_.staging().size()) / element;
+  issue(operation, compute_stream(), [&] {
+    for (int64_t first = 0; first < view.size(); first += chunk) {
+      copy_part(view.range(first, std::min(chunk, view.size() - first)), first * element);
+    }
+  });
+  host_wait(operation.label, compute_stream());
+}
+
+void Runtime::upload_bytes(const std::string& label, const View& to, std::span<const std::byte> from) {
+  ensure(to.bytes() == std::ssize(from), "{}: {} bytes for a tensor of {}", label, from.size(), to.bytes());
+  Stream& stream = device_.compute_stream();
+  std::byte* staging = device_.staging().data();
+  copy_with_host({.kind = OperationKind::HostCopy, .label = label, .writes = {to}}, to,
+                 [&](const View& part, int64_t offset) {
+                   std::memcpy(staging, from.data() + offset, part.bytes());
+                   stream.upload(part, staging);
+                   block_on(*stream.record(), label);
+                 });
+}
+
+void Runtime::download_bytes(const std::string& label, const View& from, std::span<std::byte> to) {
+  ensure(from.bytes() == std::ssize(to), "{}: {} bytes for a tensor of {}", label, to.size(), from.bytes());
+  Stream& stream = device_.compute_stream();
+  std::byte* staging = device_.staging().data();
+  copy_with_host({.kind = OperationKind::HostCopy, .label = label, .reads = {from}}, from,
+                 [&](const View& part, int64_t offset) {
+                   stream.download(staging, part);
+                   block_on(*stream.record(), label);
+                   std::memcpy(to.data() + offset, staging, part.bytes());
+                 });
+}
+
+}  // namespace shardbench

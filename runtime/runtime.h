@@ -1,0 +1,105 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/device.h"
+#include "runtime/memory.h"
+#include "runtime/operation.h"
+#include "runtime/progress.h"
+
+namespace shardbench {
+
+// A stream as traces number it.
+struct StreamHandle {
+  Stream* stream = nullptr;
+  int id = Operation::kComputeStream;
+};
+
+struct EventHandle {
+  std::shared_ptr<Event> event;
+  int64_t id = -1;
+};
+
+// One rank's device for the length of one case: a memory reservation, and the single point through which
+// all operations are issued.
+class Runtime {
+ public:
+  // The reserved bytes start as NaN, so that a read of stale memory cannot find an earlier right answer.
+  Runtime(Device& device, int64_t reserve_bytes, Progress& progress);
+  ~Runtime();
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+
+  Device& device() { return device_; }
+  Progress& progress() { return progress_; }
+  const Memory& memory() const { return memory_; }
+  StreamHandle compute_stream() { return {&device_.compute_stream(), Operation::kComputeStream}; }
+  StreamHandle handle_of(Stream& stream);
+
+  Tensor empty(DType dtype, int64_t rows, int64_t cols, Usage usage = Usage::Working) {
+    return memory_.allocate(dtype, rows, cols, usage);
+  }
+  Tensor empty_like(const View& model) { return empty(model.dtype(), model.rows(), model.cols()); }
+
+  // The interceptor added last sees an operation first. It must outlive the runtime.
+  void intercept(Interceptor& interceptor) { interceptors_.push_back(&interceptor); }
+  void issue(Operation operation, StreamHandle stream, const std::function<void()>& launch);
+
+  EventHandle record(const std::string& label, StreamHandle stream);
+  void wait(const std::string& label, StreamHandle stream, const EventHandle& event);
+  // Blocks the host until everything issued has finished.
+  void synchronize();
+
+  // The host's only access to device data: ordered on the compute stream, and finished on return.
+  void upload_bytes(const std::string& label, const View& to, std::span<const std::byte> from);
+  void download_bytes(const std::string& label, const View& from, std::span<std::byte> to);
+
+  template <class T>
+  void upload(const std::string& label, const View& to, const std::vector<T>& values) {
+    upload_bytes(label, to, std::as_bytes(std::span(values)));
+  }
+  template <class T>
+  std::vector<T> download(const std::string& label, const View& from) {
+    std::vector<T> values(from.size());
+    download_bytes(label, from, std::as_writable_bytes(std::span(values)));
+    return values;
+  }
+
+  // Since construction, by group name.
+  const std::map<std::string, int64_t>& bytes_sent() const { return bytes_sent_; }
+
+ private:
+  // Lets a waiting host see the device advance, and say which operation it stands in.
+  struct Milestone {
+    std::string label;
+    bool needs_peers = false;
+    std::shared_ptr<Event> event;
+  };
+
+  void launch_through(size_t interceptors, const Operation& operation, Stream& stream,
+                      const std::function<void()>& launch);
+  void copy_with_host(const Operation& operation, const View& view,
+                      const std::function<void(const View& part, int64_t offset)>& copy_part);
+  void host_wait(const std::string& label, StreamHandle stream);
+  void block_on(Event& event, const std::string& label);
+  bool drop_reached_milestones();
+
+  Device& device_;
+  Progress& progress_;
+  Reservation reservation_;
+  Memory memory_;
+  std::vector<Stream*> streams_;
+  std::vector<Interceptor*> interceptors_;
+  std::deque<Milestone> milestones_;
+  std::map<std::string, int64_t> bytes_sent_;
+  int64_t events_ = 0;
+  int64_t kernels_ = 0;
+};
+
+}  // namespace shardbench

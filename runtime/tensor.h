@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+
+#include "runtime/arithmetic.h"
+#include "runtime/dtype.h"
+
+namespace shardbench {
+
+// Where a view starts. `allocation` numbers the tensor it was cut from, so that a trace can tell a
+// view from the later owner of the same bytes.
+struct Place {
+  std::byte* arena = nullptr;
+  int64_t offset = 0;
+  int64_t allocation = -1;
+};
+
+// A typed row-major matrix in device memory that it does not own. A vector is one row.
+class View {
+ public:
+  View() = default;
+  View(Place place, DType dtype, int64_t rows, int64_t cols)
+      : place_(place), dtype_(dtype), rows_(rows), cols_(cols), stride_(cols) {}
+
+  // False for the default view, which stands for an absent optional argument.
+  bool defined() const { return place_.allocation >= 0; }
+  const Place& place() const { return place_; }
+  DType dtype() const { return dtype_; }
+  int64_t rows() const { return rows_; }
+  int64_t cols() const { return cols_; }
+  int64_t stride() const { return stride_; }
+  int64_t size() const { return rows_ * cols_; }
+  int64_t bytes() const { return size() * size_of(dtype_); }
+  // From the first byte to the last, with the gaps between rows.
+  int64_t span_bytes() const { return size() == 0 ? 0 : ((rows_ - 1) * stride_ + cols_) * size_of(dtype_); }
+  bool contiguous() const { return span_bytes() == bytes(); }
+  bool same_shape(const View& other) const { return rows_ == other.rows_ && cols_ == other.cols_; }
+  bool same_memory(const View& other) const;
+  bool overlaps(const View& other) const;
+
+  View row_range(int64_t first, int64_t count) const;
+  View col_range(int64_t first, int64_t count) const;
+  // These three need a contiguous view.
+  View reshaped(int64_t rows, int64_t cols) const;
+  View flat() const { return reshaped(1, size()); }
+  View range(int64_t first, int64_t count) const { return flat().col_range(first, count); }
+
+  // For backends only: the pointer may belong to a GPU.
+  template <class T = std::byte>
+  T* data() const {
+    return defined() ? reinterpret_cast<T*>(place_.arena + place_.offset) : nullptr;
+  }
+
+ private:
+  Place place_;
+  DType dtype_ = DType::F32;
+  int64_t rows_ = 0;
+  int64_t cols_ = 0;
+  int64_t stride_ = 0;
+};
+
+// A view that keeps its memory alive. When the last tensor of an allocation goes, the bytes may be
+// handed out again at once: work already queued on the compute stream runs before the new owner's.
+class Tensor : public View {
+ public:
+  Tensor() = default;
+  Tensor(const View& view, std::shared_ptr<void> owner) : View(view), owner_(std::move(owner)) {}
+
+  Tensor row_range(int64_t first, int64_t count) const { return {View::row_range(first, count), owner_}; }
+  Tensor col_range(int64_t first, int64_t count) const { return {View::col_range(first, count), owner_}; }
+  Tensor reshaped(int64_t rows, int64_t cols) const { return {View::reshaped(rows, cols), owner_}; }
+  Tensor flat() const { return {View::flat(), owner_}; }
+  Tensor range(int64_t first, int64_t count) const { return {View::range(first, count), owner_}; }
+
+ private:
+  std::shared_ptr<void> owner_;
+};
+
+}  // namespace shardbench

@@ -1,0 +1,182 @@
+#include "runtime/watchdog.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <sstream>
+
+#include "runtime/control.h"
+#include "runtime/error.h"
+#include "runtime/mpi_support.h"
+
+namespace shardbench {
+namespace {
+
+constexpr std::chrono::milliseconds kTick{50};
+constexpr std::chrono::seconds kTimeToAnswer{3};
+constexpr std::chrono::seconds kTimeBetweenRollCalls{1};
+// Long enough for a lower rank to finish its roll call and start the next.
+constexpr auto kDeference = kTimeToAnswer + 2 * kTimeBetweenRollCalls;
+
+std::string encode(const Progress::State& state) {
+  return fmt::format("{} {:d} {}", state.stalled_seconds, state.needs_peers, state.activity);
+}
+
+Progress::State decode(const std::string& text) {
+  Progress::State state;
+  std::istringstream in(text);
+  in >> state.stalled_seconds >> state.needs_peers >> std::ws;
+  std::getline(in, state.activity);
+  return state;
+}
+
+}  // namespace
+
+Watchdog::Watchdog(const Progress& progress, std::vector<std::string> hosts, double timeout_seconds)
+    : progress_(progress), hosts_(std::move(hosts)), timeout_seconds_(timeout_seconds) {
+  check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &comm_), "MPI_Comm_dup");
+  MPI_Comm_rank(comm_, &rank_);
+  thread_ = std::thread([this] { watch(); });
+}
+
+Watchdog::~Watchdog() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+void Watchdog::on_abort(std::function<void(const std::string&)> handler) {
+  const std::lock_guard lock(mutex_);
+  abort_handler_ = std::move(handler);
+}
+
+void Watchdog::watch() {
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      if (wake_.wait_for(lock, kTick, [this] { return stopping_; })) return;
+    }
+    read_messages();
+    if (roll_call_) {
+      if (roll_call_->answers.size() == hosts_.size() || Clock::now() > roll_call_->deadline) {
+        conclude_roll_call();
+      }
+    } else if (progress_.state().stalled_seconds > timeout_seconds_ && Clock::now() > next_roll_call_ &&
+               Clock::now() > last_question_from_below_ + kDeference) {
+      start_roll_call();
+    }
+  }
+}
+
+// Errors of MPI are ignored on this channel: a peer that cannot be reached counts as silent.
+void Watchdog::read_messages() {
+  // A probe that finds nothing is also what makes MPI fetch the next message, so try a few times.
+  constexpr int kEmptyProbes = 4;
+  for (int empty = 0; empty < kEmptyProbes;) {
+    int found = 0;
+    MPI_Status status{};
+    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, comm_, &found, &status);
+    if (found == 0) {
+      ++empty;
+      continue;
+    }
+    int length = 0;
+    MPI_Get_count(&status, MPI_CHAR, &length);
+    std::string text(length, '\0');
+    MPI_Recv(text.data(), length, MPI_CHAR, status.MPI_SOURCE, status.MPI_TAG, comm_, MPI_STATUS_IGNORE);
+    if (status.MPI_TAG == kFailure) abort_job(text);
+    if (status.MPI_TAG == kQuestion) {
+      if (status.MPI_SOURCE < rank_) last_question_from_below_ = Clock::now();
+      send(status.MPI_SOURCE, kAnswer, encode(progress_.state()));
+    } else if (roll_call_) {
+      roll_call_->answers[status.MPI_SOURCE] = decode(text);
+    }
+  }
+}
+
+void Watchdog::start_roll_call() {
+  roll_call_ = RollCall{Clock::now() + kTimeToAnswer, {{rank_, progress_.state()}}};
+  for (int peer = 0; peer < std::ssize(hosts_); ++peer) {
+    if (peer != rank_) send(peer, kQuestion, {});
+  }
+}
+
+void Watchdog::conclude_roll_call() {
+  const std::map<int, Progress::State>& answers = roll_call_->answers;
+  const auto stalled = [&](const Progress::State& state) { return state.stalled_seconds > timeout_seconds_; };
+  bool all_stalled = true;
+  bool lower_rank_reports = false;
+  for (const auto& [rank, state] : answers) {
+    all_stalled = all_stalled && stalled(state);
+    lower_rank_reports = lower_rank_reports || (rank < rank_ && stalled(state));
+  }
+  lower_rank_reports = lower_rank_reports || Clock::now() < last_question_from_below_ + kDeference;
+  const bool hangs = stalled(progress_.state()) && (all_stalled || answers.size() < hosts_.size());
+  if (hangs && !lower_rank_reports) {
+    // Rank 0 keeps the result file, so it reports whenever it can.
+    if (answers.contains(0)) report_failure(describe_hang());
+    abort_job(describe_hang());
+  }
+  roll_call_.reset();
+  next_roll_call_ = Clock::now() + kTimeBetweenRollCalls;
+}
+
+std::string Watchdog::describe_hang() const {
+  std::vector<int> silent;
+  std::map<std::pair<bool, std::string>, std::vector<int>> by_activity;
+  for (int rank = 0; rank < std::ssize(hosts_); ++rank) {
+    const auto answer = roll_call_->answers.find(rank);
+    if (answer == roll_call_->answers.end()) {
+      silent.push_back(rank);
+    } else {
+      by_activity[{answer->second.needs_peers, answer->second.activity}].push_back(rank);
+    }
+  }
+  std::string text = fmt::format("no progress for {:g} s (--timeout)", timeout_seconds_);
+  if (!silent.empty()) text += "\n  " + describe_ranks(silent, hosts_) + " did not arrive and gave no answer";
+  for (const auto& [activity, ranks] : by_activity) {
+    text += fmt::format("\n  {} {} {}", describe_ranks(ranks, hosts_),
+                        activity.first ? "waiting in" : "did not arrive, still in", activity.second);
+  }
+  return text;
+}
+
+void Watchdog::send(int peer, Tag tag, std::string text) {
+  const std::lock_guard lock(mutex_);
+  outbox_.remove_if([](auto& entry) {
+    int done = 0;
+    MPI_Test(&entry.first, &done, MPI_STATUS_IGNORE);
+    return done != 0;
+  });
+  auto& [request, buffer] = outbox_.emplace_back(MPI_REQUEST_NULL, std::move(text));
+  MPI_Isend(buffer.data(), static_cast<int>(buffer.size()), MPI_CHAR, peer, tag, comm_, &request);
+}
+
+void Watchdog::report_failure(const std::string& message) {
+  if (rank_ != 0) {
+    send(0, kFailure, message);
+    for (const auto deadline = Clock::now() + kDeference; Clock::now() < deadline;) {
+      int found = 0;
+      MPI_Iprobe(0, kFailure, comm_, &found, MPI_STATUS_IGNORE);  // only to keep the message moving
+      std::this_thread::sleep_for(kTick);
+    }
+  }
+  abort_job(message);
+}
+
+void Watchdog::abort_job(const std::string& message) {
+  mutex_.lock();  // never unlocked: a second failure must not print a second message
+  std::fflush(stdout);
+  fmt::print(stderr, "shardbench: error: {}\n", message);
+  try {
+    if (abort_handler_) abort_handler_(message);
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "shardbench: the results could not be saved: {}\n", error.what());
+  }
+  if (hosts_.size() > 1) MPI_Abort(MPI_COMM_WORLD, Control::kFailureExitCode);
+  std::_Exit(Control::kFailureExitCode);
+}
+
+}  // namespace shardbench

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <list>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "runtime/progress.h"
+
+namespace shardbench {
+
+// A thread on every rank. When its rank has not advanced for the timeout, it asks the other watchdogs
+// what their ranks are doing. The job hangs if one does not answer or if no rank has advanced; the lowest
+// rank that is alive then says so and aborts. No rank is special, so rank 0 can be the one that is lost.
+class Watchdog {
+ public:
+  // Collective.
+  Watchdog(const Progress& progress, std::vector<std::string> hosts, double timeout_seconds);
+  ~Watchdog();
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+
+  void on_abort(std::function<void(const std::string&)> handler);
+  // Has rank 0 report the failure, or does so itself if rank 0 does not react.
+  [[noreturn]] void report_failure(const std::string& message);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  enum Tag : int { kQuestion, kAnswer, kFailure };
+
+  struct RollCall {
+    Clock::time_point deadline;
+    std::map<int, Progress::State> answers;
+  };
+
+  void watch();
+  void read_messages();
+  void start_roll_call();
+  void conclude_roll_call();
+  std::string describe_hang() const;
+  void send(int peer, Tag tag, std::string text);
+  [[noreturn]] void abort_job(const std::string& message);
+
+  const Progress& progress_;
+  std::vector<std::string> hosts_;
+  double timeout_seconds_;
+  MPI_Comm comm_ = MPI_COMM_NULL;
+  int rank_ = 0;
+
+  std::optional<RollCall> roll_call_;
+  Clock::time_point next_roll_call_;
+  Clock::time_point last_question_from_below_;
+
+  std::mutex mutex_;
+  std::list<std::pair<MPI_Request, std::string>> outbox_;
+  std::function<void(const std::string&)> abort_handler_;
+  std::condition_variable wake_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace shardbench
