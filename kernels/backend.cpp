@@ -17,7 +17,9 @@ class NoKernels : public KernelSet {
 
 }  // namespace
 
-Backend make_dry_backend() { return {std::make_unique<dry::DryDevice>(), std::make_unique<NoKernels>()}; }
+Backend make_dry_backend(std::vector<std::byte> answer) {
+  return {std::make_unique<dry::DryDevice>(std::move(answer)), std::make_unique<NoKernels>()};
+}
 
 std::vector<double> Compute::read(const std::string& label, const View& view) {
   std::vector<double> values(view.size());

@@ -23,7 +23,8 @@ struct Backend {
 };
 
 Backend make_cpu_backend(int ranks_on_host, int threads);
-Backend make_dry_backend();
+// `answer` is what the host finds when it reads device data.
+Backend make_dry_backend(std::vector<std::byte> answer = {});
 
 // CMake links either cuda/backend.cpp or no_cuda.cpp.
 bool built_with_cuda();
@@ -34,8 +35,8 @@ Backend make_cuda_backend(const Placement& placement);
 // A runtime that can run kernels: all that a model or a pattern sees of the machine.
 class Compute : public Runtime {
  public:
-  Compute(Backend& backend, int64_t reserve_bytes, Progress& progress)
-      : Runtime(*backend.device, reserve_bytes, progress), kernels_(*backend.kernels) {}
+  Compute(Backend& backend, int64_t reserve_bytes, Progress& progress, int64_t pinned_bytes = 0)
+      : Runtime(*backend.device, reserve_bytes, progress, pinned_bytes), kernels_(*backend.kernels) {}
 
   void run(const std::string& label, const KernelCall& call) {
     issue(describe(label, call), compute_stream(), [&] { kernels_.launch(call); });

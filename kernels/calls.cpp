@@ -157,6 +157,73 @@ class Describer {
     write(wide(call.grad_v, type, call.k.rows(), call.k.cols()));
   }
 
+  void operator()(const MergeAttention& call) {
+    const DType type = accumulator_of(call.out.dtype());
+    const View& sums = call.log_sum_exp;
+    expect(sums.cols() > 0 && call.out.cols() % sums.cols() == 0, "needs whole heads");
+    write(matrix(call.out, type, sums.rows(), call.out.cols()), true);
+    write(matrix(sums, type, sums.rows(), sums.cols()), true);
+    read(like(call.block_out, call.out));
+    read(like(call.block_log_sum_exp, sums));
+  }
+
+  void operator()(const Route& call) {
+    const int64_t tokens = call.logits.rows();
+    const DType sums = accumulator_of(call.logits.dtype());
+    expect(call.choices.cols() > 0 && call.choices.cols() <= call.logits.cols(), "needs top_k <= experts");
+    read(floats(call.logits));
+    if (call.suggested.defined()) read(per_choice(call.suggested, DType::I32, tokens, call.choices));
+    write(matrix(call.probabilities, sums, tokens, call.logits.cols()));
+    write(per_choice(call.choices, DType::I32, tokens, call.choices));
+    write(per_choice(call.weights, sums, tokens, call.choices));
+  }
+
+  void operator()(const RouteBackward& call) {
+    const int64_t tokens = call.grad_logits.rows();
+    const DType sums = accumulator_of(call.grad_logits.dtype());
+    read(matrix(call.probabilities, sums, tokens, call.grad_logits.cols()));
+    read(per_choice(call.choices, DType::I32, tokens, call.choices));
+    read(per_choice(call.weights, sums, tokens, call.choices));
+    read(like(call.grad_weights, call.weights));
+    if (call.grad_probabilities.defined())
+      read(vector(call.grad_probabilities, sums, call.grad_logits.cols()));
+    write(floats(call.grad_logits));
+  }
+
+  void operator()(const AssignSlots& call) {
+    const int64_t runs = ceil_div(call.choices.size(), AssignSlots::kRun);
+    read(vector(call.choices, DType::I32, call.choices.size()));
+    write(per_choice(call.workspace, DType::I32, runs, call.counts));
+    write(vector(call.slots, DType::I32, call.choices.size()));
+    write(vector(call.counts, DType::I32, call.counts.cols()));
+  }
+
+  void operator()(const ScaleCounts& call) {
+    read(vector(call.counts, DType::I32, call.out.size()));
+    write(vector(call.out, accumulator_of(call.out.dtype()), call.out.size()));
+  }
+
+  void operator()(const ToSlots& call) {
+    slot_arguments(call);
+    read(call.tokens);
+    if (call.weights.defined()) read(call.weights);
+    write(call.rows);
+  }
+
+  void operator()(const FromSlots& call) {
+    slot_arguments(call);
+    read(call.rows);
+    if (call.weights.defined()) read(call.weights);
+    write(call.tokens, call.accumulate);
+  }
+
+  void operator()(const SlotDot& call) {
+    slot_arguments(call);
+    read(call.tokens);
+    read(call.rows);
+    write(floats(call.weights));
+  }
+
   void operator()(const ClipFactor& call) {
     read(vector(call.squared_norm, DType::F64, 1));
     write(vector(call.out, DType::F64, 1));
@@ -206,6 +273,19 @@ class Describer {
     expect(view.contiguous(), "needs a contiguous tensor");
     matrix(view.flat(), type, 1, count);
     return view;
+  }
+
+  const View& per_choice(const View& view, DType type, int64_t rows, const View& choices) const {
+    return vector(matrix(view, type, rows, choices.cols()), type, view.size());
+  }
+
+  template <class Call>
+  void slot_arguments(const Call& call) {
+    const View& tokens = floats(call.tokens);
+    matrix(call.rows, tokens.dtype(), call.rows.rows(), tokens.cols());
+    read(per_choice(call.slots, DType::I32, tokens.rows(), call.slots));
+    if (call.weights.defined())
+      per_choice(call.weights, accumulator_of(tokens.dtype()), tokens.rows(), call.slots);
   }
 
   const View& norm_statistics(const View& statistics, const View& x, int64_t width) const {

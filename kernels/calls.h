@@ -243,6 +243,85 @@ struct AttentionBackward {
   View grad_v;
 };
 
+// Adds attention over one more block of keys to a result. All four have the accumulator type.
+struct MergeAttention {
+  View block_out;
+  View block_log_sum_exp;
+  View out;
+  View log_sum_exp;
+};
+
+// A softmax over each token's logits, and its top experts: `choices` (int32) and `weights` are
+// tokens x top_k. A token takes its `suggested` choices (optional) instead, if none of their logits is
+// more than `slack` below its own lowest. Probabilities and weights have the accumulator type.
+struct Route {
+  View logits;
+  View suggested;
+  double slack = 0;
+  bool normalize = true;
+  View probabilities;
+  View choices;
+  View weights;
+};
+
+// `grad_probabilities` (optional, one row) is the same for every token: the load-balancing loss's.
+struct RouteBackward {
+  bool normalize = true;
+  View probabilities;
+  View choices;
+  View weights;
+  View grad_weights;
+  View grad_probabilities;
+  View grad_logits;
+};
+
+// Sorts the choices by expert, keeping their order. Each gets its row in the sorted buffer as its slot,
+// or -1 if `capacity` choices of its expert came before it. With `pad`, every expert has `capacity` rows.
+// `counts` includes the dropped choices. All are int32; `workspace` is (choices / kRun, rounded up) x
+// experts.
+struct AssignSlots {
+  static constexpr int64_t kRun = 256;
+  View choices;
+  int64_t capacity = 0;
+  bool pad = false;
+  View workspace;
+  View slots;
+  View counts;
+};
+
+// out (accumulator type) = scale x counts (int32).
+struct ScaleCounts {
+  View counts;
+  double scale = 1;
+  View out;
+};
+
+// Copies each token to its slots, times `weights` (optional). `clear` is needed if a row is no slot.
+struct ToSlots {
+  View tokens;
+  View slots;
+  View weights;
+  View rows;
+  bool clear = false;
+};
+
+// Each token gets the sum of its slots' rows, times `weights` (optional).
+struct FromSlots {
+  View rows;
+  View slots;
+  View weights;
+  View tokens;
+  bool accumulate = false;
+};
+
+// weights = each token's dot product with each of its slots' rows: the gradient of FromSlots' weights.
+struct SlotDot {
+  View tokens;
+  View rows;
+  View slots;
+  View weights;
+};
+
 struct AdamSettings {
   double learning_rate = 1e-4;
   double beta1 = 0.9;
@@ -276,7 +355,8 @@ using KernelCall =
     std::variant<Matmul, Fill, Copy, BiasDropoutAdd, RandomFill, RandomIntegers, ColumnSum, Sum, Checksum,
                  NormForward, NormBackward, NormWeightGradient, Rope, ActivationForward, ActivationBackward,
                  EmbeddingForward, EmbeddingBackward, LogitStatistics, CrossEntropy, AttentionForward,
-                 AttentionBackward, ClipFactor, AdamW>;
+                 AttentionBackward, MergeAttention, Route, RouteBackward, AssignSlots, ScaleCounts, ToSlots,
+                 FromSlots, SlotDot, ClipFactor, AdamW>;
 
 // Checks the call's shapes and types, and states what it reads and writes and its matrix-product FLOPs.
 Operation describe(const std::string& label, const KernelCall& call);

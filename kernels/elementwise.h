@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "kernels/random.h"
+#include "kernels/terms.h"
 
 namespace shardbench::elementwise {
 
@@ -176,6 +176,23 @@ struct EmbeddingGradientElement {
   }
 };
 
+// Two passes, because the outputs of a head all need its old log-sum-exp.
+template <class Real>
+struct MergeElement {
+  bool outputs;
+  int64_t head_dim;
+  Matrix<Real> block_out, block_log_sum_exp, out, log_sum_exp;
+
+  SHARDBENCH_HOST_DEVICE void operator()(int64_t r, int64_t c) const {
+    const int64_t head = outputs ? c / head_dim : c;
+    const Real before = log_sum_exp(r, head);
+    const Real block = block_log_sum_exp(r, head);
+    const Real after = log_add_exp(before, block);
+    if (!outputs) return log_sum_exp.set(r, head, after);
+    out.set(r, c, out(r, c) * std::exp(before - after) + block_out(r, c) * std::exp(block - after));
+  }
+};
+
 struct ClipFactorElement {
   const double* squared_norm;
   double max_norm;
@@ -293,6 +310,17 @@ void run(const Loop& loop, const EmbeddingBackward& call) {
          EmbeddingGradientElement<T, Out>{call.ids.data<int32_t>(), call.order.data<int32_t>(),
                                           call.ids.size(), call.first_id, call.grad_table.rows(),
                                           call.grad_out, call.grad_table});
+  });
+}
+
+template <class Loop>
+void run(const Loop& loop, const MergeAttention& call) {
+  with_type<float>(call.out.dtype(), [&]<class Real>() {
+    for (const bool outputs : {true, false}) {
+      loop(call.out.rows(), outputs ? call.out.cols() : call.log_sum_exp.cols(),
+           MergeElement<Real>{outputs, call.out.cols() / call.log_sum_exp.cols(), call.block_out,
+                              call.block_log_sum_exp, call.out, call.log_sum_exp});
+    }
   });
 }
 

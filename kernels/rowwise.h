@@ -6,7 +6,7 @@
 // A backend supplies the `Rows` loop: its bf16 type `Half`, and a call loop(rows, width, function).
 #pragma once
 
-#include "kernels/terms.h"
+#include "kernels/experts.h"
 
 #ifdef __CUDACC__
 #define SHARDBENCH_TEAM __device__
@@ -120,6 +120,28 @@ struct CrossEntropyRow {
     if (team.leads()) losses[r] = share * (total - target_logit);
   }
 };
+
+template <class T>
+struct SlotDotRow {
+  elementwise::SlotAccess<T> in;
+
+  template <class Team>
+  SHARDBENCH_TEAM void operator()(const Team& team, int64_t token) const {
+    for (int64_t i = 0; i < in.top_k; ++i) {
+      const int32_t slot = in.slot(token, i);
+      const Wide<T> dot =
+          team.sum(slot < 0 ? 0 : in.cols, [&](int64_t c) { return in.tokens(token, c) * in.rows(slot, c); });
+      if (team.leads()) in.weights.set(token, i, dot);
+    }
+  }
+};
+
+template <class Rows>
+void run(const Rows& loop, const SlotDot& call) {
+  with_type<typename Rows::Half>(call.tokens.dtype(), [&]<class T>() {
+    loop(call.tokens.rows(), call.tokens.cols(), SlotDotRow<T>{elementwise::slot_access<T>(call)});
+  });
+}
 
 template <class Rows>
 void run(const Rows& loop, const NormForward& call) {

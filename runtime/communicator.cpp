@@ -31,13 +31,6 @@ void declare_accesses(Operation& operation) {
 
 }  // namespace
 
-void Pending::wait() {
-  if (done_.event == nullptr) return;
-  runtime_->wait(label_, runtime_->compute_stream(), done_);
-  done_ = {};
-  tensors_.clear();
-}
-
 Communicator::Communicator(Runtime& runtime, Group group, int world_rank, bool overlap)
     : runtime_(&runtime), group_(std::make_shared<const Group>(std::move(group))), overlap_(overlap) {
   const std::vector<int>& ranks = group_->ranks;
@@ -126,10 +119,8 @@ Pending Communicator::post(const std::string& label, Collective collective, std:
                       .bytes_sent = bytes_sent(*shared, rank_, size())};
   declare_accesses(operation);
 
-  const StreamHandle queue = runtime_->handle_of(link_->stream());
-  runtime_->wait(label, queue, runtime_->record(label, runtime_->compute_stream()));
-  runtime_->issue(std::move(operation), queue, [&] { link_->enqueue(*shared); });
-  Pending pending(*runtime_, label, runtime_->record(label, queue), std::move(tensors));
+  const auto launch = [&] { link_->enqueue(*shared); };
+  Pending pending = runtime_->post(std::move(operation), link_->stream(), launch, std::move(tensors));
   if (!overlap_) pending.wait();
   return pending;
 }

@@ -9,26 +9,6 @@
 
 namespace shardbench {
 
-// Communication that has been posted. It holds its tensors until it has been waited for, so their memory
-// cannot be reused under it.
-class [[nodiscard]] Pending {
- public:
-  Pending() = default;
-  Pending(Runtime& runtime, std::string label, EventHandle done, std::vector<Tensor> tensors)
-      : runtime_(&runtime), label_(std::move(label)), done_(std::move(done)), tensors_(std::move(tensors)) {}
-  Pending(Pending&&) = default;
-  Pending& operator=(Pending&&) = default;
-
-  // Later compute sees the result. The host does not block, and a second call does nothing.
-  void wait();
-
- private:
-  Runtime* runtime_ = nullptr;
-  std::string label_;
-  EventHandle done_;
-  std::vector<Tensor> tensors_;
-};
-
 // NCCL's semantics on every backend. An operation starts after the compute issued before it and after
 // this communicator's earlier operations, and runs beside the compute issued until its wait().
 // All members must issue the same operations in the same order, and nothing is buffered.

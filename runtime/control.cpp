@@ -23,14 +23,45 @@ std::string host_name() {
   return name.data();
 }
 
+// A length, then the bytes in pieces. `post` is MPI_Isend or MPI_Irecv.
 template <class Post>
-void post_in_pieces(std::string& bytes, const Post& post) {
-  for (int64_t first = 0; first < std::ssize(bytes); first += kLargestMpiMessage) {
-    MPI_Request request = MPI_REQUEST_NULL;
-    const auto count = static_cast<int>(std::min(kLargestMpiMessage, std::ssize(bytes) - first));
-    check_mpi(post(bytes.data() + first, count, &request), "a control message");
+void transfer(std::string& bytes, int peer, MPI_Comm comm, const Post& post) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  int64_t length = std::ssize(bytes);
+  check_mpi(post(&length, 1, MPI_INT64_T, peer, 0, comm, &request), "a control message");
+  await(request);
+  bytes.resize(length);
+  for (int64_t first = 0; first < length; first += kLargestMpiMessage) {
+    const auto count = static_cast<int>(std::min(kLargestMpiMessage, length - first));
+    check_mpi(post(bytes.data() + first, count, MPI_CHAR, peer, 0, comm, &request), "a control message");
     await(request);
   }
+}
+
+// Tells the watchdog that the rank waits for others, for as long as it lives.
+class Waiting {
+ public:
+  Waiting(Progress& progress, const std::string& label)
+      : progress_(progress), after_("the work after " + label) {
+    progress.advance(label, true);
+  }
+  ~Waiting() { progress_.advance(after_, false); }
+  Waiting(const Waiting&) = delete;
+  Waiting& operator=(const Waiting&) = delete;
+
+ private:
+  Progress& progress_;
+  std::string after_;
+};
+
+template <class T>
+std::vector<T> reduce(std::vector<T> values, MPI_Datatype type, MPI_Op operation, MPI_Comm comm) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), type, operation,
+                           comm, &request),
+            "MPI_Iallreduce");
+  await(request);
+  return values;
 }
 
 }  // namespace
@@ -65,15 +96,14 @@ Control::Control(double timeout_seconds) : channel_(std::make_unique<Channel>())
 Control::~Control() = default;
 
 void Control::barrier(const std::string& label) {
-  progress_.advance(label, true);
+  const Waiting waiting(progress_, label);
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Ibarrier(channel_->comm, &request), "MPI_Ibarrier");
   await(request);
-  progress_.advance("the work after " + label, false);
 }
 
 std::vector<std::string> Control::all_gather(const std::string& label, const std::string& text) {
-  progress_.advance(label, true);
+  const Waiting waiting(progress_, label);
   const auto length = static_cast<int>(text.size());
   std::vector<int> lengths(size());
   MPI_Request request = MPI_REQUEST_NULL;
@@ -92,60 +122,43 @@ std::vector<std::string> Control::all_gather(const std::string& label, const std
   }
   std::vector<std::string> texts(size());
   for (int rank = 0; rank < size(); ++rank) texts[rank] = joined.substr(offsets[rank], lengths[rank]);
-  progress_.advance("the work after " + label, false);
   return texts;
 }
 
 std::vector<double> Control::max(const std::string& label, std::vector<double> values) {
-  progress_.advance(label, true);
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_DOUBLE, MPI_MAX,
-                           channel_->comm, &request),
-            "MPI_Iallreduce");
-  await(request);
-  progress_.advance("the work after " + label, false);
-  return values;
+  const Waiting waiting(progress_, label);
+  return reduce(std::move(values), MPI_DOUBLE, MPI_MAX, channel_->comm);
 }
 
 std::vector<int64_t> Control::sum(const std::string& label, std::vector<int64_t> values) {
-  progress_.advance(label, true);
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_INT64_T, MPI_SUM,
-                           channel_->comm, &request),
-            "MPI_Iallreduce");
-  await(request);
-  progress_.advance("the work after " + label, false);
-  return values;
+  const Waiting waiting(progress_, label);
+  return reduce(std::move(values), MPI_INT64_T, MPI_SUM, channel_->comm);
 }
 
 std::vector<std::string> Control::gather(const std::string& label, std::string bytes,
                                          const std::vector<int>& ranks) {
-  progress_.advance(label, true);
-  MPI_Comm comm = channel_->comm;
-  const int root = ranks.front();
-  std::vector<std::string> gathered;
-  MPI_Request request = MPI_REQUEST_NULL;
-  if (rank_ == root) {
-    gathered.push_back(std::move(bytes));
-    for (const int peer : std::span(ranks).subspan(1)) {
-      int64_t length = 0;
-      check_mpi(MPI_Irecv(&length, 1, MPI_INT64_T, peer, 0, comm, &request), "MPI_Irecv");
-      await(request);
-      post_in_pieces(gathered.emplace_back(length, '\0'), [&](char* data, int count, MPI_Request* piece) {
-        return MPI_Irecv(data, count, MPI_CHAR, peer, 0, comm, piece);
-      });
-      progress_.advance(label, true);
-    }
-  } else {
-    const int64_t length = std::ssize(bytes);
-    check_mpi(MPI_Isend(&length, 1, MPI_INT64_T, root, 0, comm, &request), "MPI_Isend");
-    await(request);
-    post_in_pieces(bytes, [&](char* data, int count, MPI_Request* piece) {
-      return MPI_Isend(data, count, MPI_CHAR, root, 0, comm, piece);
-    });
+  const Waiting waiting(progress_, label);
+  if (rank_ != ranks.front()) {
+    transfer(bytes, ranks.front(), channel_->comm, MPI_Isend);
+    return {};
   }
-  progress_.advance("the work after " + label, false);
+  std::vector<std::string> gathered(ranks.size());
+  gathered.front() = std::move(bytes);
+  for (size_t i = 1; i < ranks.size(); ++i) {
+    transfer(gathered[i], ranks[i], channel_->comm, MPI_Irecv);
+    progress_.advance(label, true);
+  }
   return gathered;
+}
+
+std::string Control::broadcast(const std::string& label, std::string bytes, const std::vector<int>& ranks) {
+  const Waiting waiting(progress_, label);
+  if (rank_ != ranks.front()) {
+    transfer(bytes, ranks.front(), channel_->comm, MPI_Irecv);
+    return bytes;
+  }
+  for (const int peer : std::span(ranks).subspan(1)) transfer(bytes, peer, channel_->comm, MPI_Isend);
+  return bytes;
 }
 
 void Control::agree(const std::string& label, const std::function<void()>& work) {
@@ -171,7 +184,9 @@ void Control::agree(const std::string& label, const std::function<void()>& work)
   throw AgreedError(message, first->front() == kUsageMark);
 }
 
-void Control::on_abort(std::function<void(const std::string&)> handler) {
+void Control::disarm() { channel_->watchdog.reset(); }
+
+void Control::on_abort(std::function<int(const std::string&)> handler) {
   channel_->watchdog->on_abort(std::move(handler));
 }
 
@@ -181,7 +196,7 @@ void Control::abort(const std::string& message) {
 
 void Control::finish() {
   barrier("the last barrier");
-  channel_->watchdog.reset();
+  disarm();
   MPI_Finalize();
 }
 

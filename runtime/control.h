@@ -46,12 +46,17 @@ class Control {
   // Collective over `ranks`. The first of them gets everybody's bytes; the others get nothing.
   std::vector<std::string> gather(const std::string& label, std::string bytes, const std::vector<int>& ranks);
 
+  // Collective over `ranks`. Everybody gets the bytes of the first of them.
+  std::string broadcast(const std::string& label, std::string bytes, const std::vector<int>& ranks);
+
   // Collective. Runs `work`, which must not communicate. If it throws anywhere, throws AgreedError
   // everywhere.
   void agree(const std::string& label, const std::function<void()>& work);
 
-  // Called on rank 0, from any thread, with the reason why the job is about to be aborted.
-  void on_abort(std::function<void(const std::string&)> handler);
+  // Called from any thread, with the reason why the job is about to be aborted. Returns the exit code.
+  void on_abort(std::function<int(const std::string&)> handler);
+  // Stops the watchdog, for work that reports no progress. Neither on_abort() nor abort() may follow.
+  void disarm();
   // Ends all ranks with one message, for an error that the others may know nothing of.
   [[noreturn]] void abort(const std::string& message);
 

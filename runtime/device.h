@@ -19,6 +19,8 @@ class Event {
   virtual ~Event() = default;
   // Blocks the host until the point is reached (true) or `limit` has passed. Throws if the device failed.
   virtual bool wait_for(std::chrono::microseconds limit) = 0;
+  // On the device's clock. Both must be timestamps that have been reached.
+  virtual double seconds_since(Event& earlier) = 0;
 };
 
 // An ordered queue of device work. No call blocks the host.
@@ -26,8 +28,10 @@ class Stream {
  public:
   virtual ~Stream() = default;
   virtual std::shared_ptr<Event> record() = 0;
+  // An event that also takes the time, which costs more on a GPU.
+  virtual std::shared_ptr<Event> timestamp() { return record(); }
   virtual void wait(const std::shared_ptr<Event>& event) = 0;
-  // Views are contiguous here, and host pointers lie in Device::staging().
+  // Views are contiguous here, and host pointers lie in Device::staging() or in pinned memory.
   virtual void upload(const View& to, const std::byte* from) = 0;
   virtual void download(std::byte* to, const View& from) = 0;
   virtual void copy(const View& to, const View& from) = 0;
@@ -69,8 +73,11 @@ class Device {
   virtual int64_t available_bytes() const = 0;
   // May wait for the whole device, so neither this nor the release may happen with communication in flight.
   virtual Reservation reserve(int64_t bytes) = 0;
+  virtual Reservation reserve_pinned(int64_t bytes) { return reserve(bytes); }
   virtual std::span<std::byte> staging() = 0;
   virtual Stream& compute_stream() = 0;
+  // One each way, since the bus carries both directions at once.
+  virtual Stream& copy_stream(bool to_host) = 0;
   // Named ranges for profilers.
   virtual void push_range(const std::string& /*label*/) {}
   virtual void pop_range() {}

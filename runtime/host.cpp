@@ -58,6 +58,13 @@ int64_t host_available_bytes() {
   return within_cgroup_limits(kibibytes ? *kibibytes * kKiB : host_total_bytes());
 }
 
+std::optional<int> ranks_launched() {
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    if (const char* value = std::getenv(name)) return static_cast<int>(std::strtol(value, nullptr, 10));
+  }
+  return std::nullopt;
+}
+
 int count_nvidia_gpus(const fs::path& pci_devices) {
   int count = 0;
   std::error_code absent;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 
 #include "runtime/arithmetic.h"
@@ -14,6 +15,8 @@ int host_usable_cores();
 int64_t host_total_bytes();
 // What can be taken without swapping, within the limits of the job's control group.
 int64_t host_available_bytes();
+// How many processes mpirun or srun says it has started, if one of them started this one.
+std::optional<int> ranks_launched();
 // Needs no driver, and so finds GPUs that are present but unusable.
 int count_nvidia_gpus(const std::filesystem::path& pci_devices = "/sys/bus/pci/devices");
 

@@ -16,11 +16,13 @@ Tensor Memory::allocate(DType dtype, int64_t rows, int64_t cols, Usage usage) {
   const int64_t padded = round_up(std::max<int64_t>(bytes, 1), kAlignment);
   const int64_t offset = take(padded);
   count(usage, bytes);
-  const auto release = [this, offset, padded, usage, bytes](void* /*unused*/) {
+  const auto release = [this, offset, padded, usage, bytes](const View* whole) {
+    const std::unique_ptr<const View> freed(whole);
     give_back(offset, padded);
     count(usage, -bytes);
   };
-  return {View({arena_, offset, allocations_++}, dtype, rows, cols), std::shared_ptr<void>(nullptr, release)};
+  const View view({arena_, offset, allocations_++, on_host_}, dtype, rows, cols);
+  return {view, std::shared_ptr<const View>(new View(view), release)};
 }
 
 int64_t Memory::take(int64_t bytes) {

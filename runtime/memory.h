@@ -18,7 +18,8 @@ class Memory {
  public:
   static constexpr int64_t kAlignment = 256;
 
-  Memory(std::byte* arena, int64_t capacity) : arena_(arena), capacity_(capacity) {}
+  Memory(std::byte* arena, int64_t capacity, bool on_host = false)
+      : arena_(arena), capacity_(capacity), on_host_(on_host) {}
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
 
@@ -37,6 +38,7 @@ class Memory {
 
   std::byte* arena_;
   int64_t capacity_;
+  bool on_host_;
   std::map<int64_t, int64_t> holes_;  // offset to size, all below top_
   int64_t top_ = 0;
   int64_t high_water_ = 0;

@@ -16,13 +16,23 @@ constexpr std::byte kPoison{0xff};
 
 }  // namespace
 
-Runtime::Runtime(Device& device, int64_t reserve_bytes, Progress& progress)
+void Pending::wait() {
+  if (done_.event == nullptr) return;
+  runtime_->wait(label_, runtime_->compute_stream(), done_);
+  done_ = {};
+  tensors_.clear();
+}
+
+Runtime::Runtime(Device& device, int64_t reserve_bytes, Progress& progress, int64_t pinned_bytes)
     : device_(device),
       progress_(progress),
       reservation_(device.reserve(reserve_bytes)),
+      pinned_reservation_(pinned_bytes > 0 ? device.reserve_pinned(pinned_bytes) : nullptr),
       memory_(reservation_.get(), reserve_bytes),
+      pinned_memory_(pinned_reservation_.get(), pinned_bytes, true),
       streams_{&device.compute_stream()} {
   device.compute_stream().fill_bytes(View({reservation_.get(), 0, 0}, DType::U8, 1, reserve_bytes), kPoison);
+  if (pinned_reservation_ != nullptr) std::fill_n(pinned_reservation_.get(), pinned_bytes, kPoison);
 }
 
 Runtime::~Runtime() {
@@ -36,7 +46,8 @@ Runtime::~Runtime() {
   }
   // Peers may never complete what is in flight, so waiting could hang and freeing could corrupt. The
   // process is about to end; the memory stays reserved until then.
-  static_cast<void>(std::make_unique<Reservation>(reservation_).release());  // NOLINT(*-unused-return-value)
+  static_cast<void>(
+      new std::pair(reservation_, pinned_reservation_));  // NOLINT(*-unhandled-exception-at-new)
 }
 
 StreamHandle Runtime::handle_of(Stream& stream) {
@@ -67,6 +78,26 @@ void Runtime::issue(Operation operation, StreamHandle stream, const std::functio
 
   if (milestone) milestones_.push_back({std::move(operation.label), communicates, stream.stream->record()});
   if (milestone && milestones_.size() > kMilestonesBeforeCleanUp) drop_reached_milestones();
+}
+
+Pending Runtime::post(Operation operation, Stream& stream, const std::function<void()>& launch,
+                      std::vector<Tensor> tensors) {
+  const std::string label = operation.label;
+  const StreamHandle side = handle_of(stream);
+  wait(label, side, record(label, compute_stream()));
+  issue(std::move(operation), side, launch);
+  return {*this, label, record(label, side), std::move(tensors)};
+}
+
+Pending Runtime::post_copy(const std::string& label, const Tensor& from, const Tensor& to) {
+  const bool to_host = to.place().on_host;
+  ensure(from.place().on_host != to_host && from.contiguous() && to.contiguous() &&
+             from.dtype() == to.dtype() && from.size() == to.size(),
+         "{} needs equal contiguous tensors, one on the device and one on the host", label);
+  Stream& stream = device_.copy_stream(to_host);
+  const auto launch = [&] { to_host ? stream.download(to.data(), from) : stream.upload(to, from.data()); };
+  return post({.kind = OperationKind::HostCopy, .label = label, .reads = {from}, .writes = {to}}, stream,
+              launch, {from, to});
 }
 
 EventHandle Runtime::record(const std::string& label, StreamHandle stream) {
@@ -140,6 +171,11 @@ void Runtime::upload_bytes(const std::string& label, const View& to, std::span<c
 
 void Runtime::download_bytes(const std::string& label, const View& from, std::span<std::byte> to) {
   ensure(from.bytes() == std::ssize(to), "{}: {} bytes for a tensor of {}", label, to.size(), from.bytes());
+  if (from.place().on_host) {
+    synchronize();
+    if (from.data() != nullptr) std::memcpy(to.data(), from.data(), to.size());
+    return;
+  }
   Stream& stream = device_.compute_stream();
   std::byte* staging = device_.staging().data();
   copy_with_host({.kind = OperationKind::HostCopy, .label = label, .reads = {from}}, from,

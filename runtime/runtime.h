@@ -26,12 +26,34 @@ struct EventHandle {
   int64_t id = -1;
 };
 
+class Runtime;
+
+// Communication or a copy that has been posted. It holds its tensors until it has been waited for, so their
+// memory cannot be reused under it.
+class [[nodiscard]] Pending {
+ public:
+  Pending() = default;
+  Pending(Runtime& runtime, std::string label, EventHandle done, std::vector<Tensor> tensors)
+      : runtime_(&runtime), label_(std::move(label)), done_(std::move(done)), tensors_(std::move(tensors)) {}
+  Pending(Pending&&) = default;
+  Pending& operator=(Pending&&) = default;
+
+  // Later compute sees the result. The host does not block, and a second call does nothing.
+  void wait();
+
+ private:
+  Runtime* runtime_ = nullptr;
+  std::string label_;
+  EventHandle done_;
+  std::vector<Tensor> tensors_;
+};
+
 // One rank's device for the length of one case: a memory reservation, and the single point through which
 // all operations are issued.
 class Runtime {
  public:
   // The reserved bytes start as NaN, so that a read of stale memory cannot find an earlier right answer.
-  Runtime(Device& device, int64_t reserve_bytes, Progress& progress);
+  Runtime(Device& device, int64_t reserve_bytes, Progress& progress, int64_t pinned_bytes = 0);
   ~Runtime();
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
@@ -39,6 +61,7 @@ class Runtime {
   Device& device() { return device_; }
   Progress& progress() { return progress_; }
   const Memory& memory() const { return memory_; }
+  const Memory& pinned_memory() const { return pinned_memory_; }
   StreamHandle compute_stream() { return {&device_.compute_stream(), Operation::kComputeStream}; }
   StreamHandle handle_of(Stream& stream);
 
@@ -47,9 +70,20 @@ class Runtime {
   }
   Tensor empty_like(const View& model) { return empty(model.dtype(), model.rows(), model.cols()); }
 
+  // Kernels and communicators cannot use it: it is only the far end of post_copy().
+  Tensor empty_on_host(DType dtype, int64_t rows, int64_t cols, Usage usage = Usage::Working) {
+    return pinned_memory_.allocate(dtype, rows, cols, usage);
+  }
+
   // The interceptor added last sees an operation first. It must outlive the runtime.
   void intercept(Interceptor& interceptor) { interceptors_.push_back(&interceptor); }
   void issue(Operation operation, StreamHandle stream, const std::function<void()>& launch);
+
+  // Issues the operation on a side stream, behind the compute so far. `tensors` are kept alive for it.
+  Pending post(Operation operation, Stream& stream, const std::function<void()>& launch,
+               std::vector<Tensor> tensors);
+  // Between the device and pinned host memory, beside the compute.
+  Pending post_copy(const std::string& label, const Tensor& from, const Tensor& to);
 
   EventHandle record(const std::string& label, StreamHandle stream);
   void wait(const std::string& label, StreamHandle stream, const EventHandle& event);
@@ -93,7 +127,9 @@ class Runtime {
   Device& device_;
   Progress& progress_;
   Reservation reservation_;
+  Reservation pinned_reservation_;
   Memory memory_;
+  Memory pinned_memory_;
   std::vector<Stream*> streams_;
   std::vector<Interceptor*> interceptors_;
   std::deque<Milestone> milestones_;

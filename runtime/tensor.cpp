@@ -5,12 +5,13 @@
 namespace shardbench {
 
 bool View::same_memory(const View& other) const {
-  return place_.offset == other.place_.offset && bytes() == other.bytes() &&
-         span_bytes() == other.span_bytes();
+  return place_.on_host == other.place_.on_host && place_.offset == other.place_.offset &&
+         bytes() == other.bytes() && span_bytes() == other.span_bytes();
 }
 
 bool View::overlaps(const View& other) const {
-  return size() > 0 && other.size() > 0 && place_.offset < other.place_.offset + other.span_bytes() &&
+  return size() > 0 && other.size() > 0 && place_.on_host == other.place_.on_host &&
+         place_.offset < other.place_.offset + other.span_bytes() &&
          other.place_.offset < place_.offset + span_bytes();
 }
 

@@ -15,6 +15,7 @@ struct Place {
   std::byte* arena = nullptr;
   int64_t offset = 0;
   int64_t allocation = -1;
+  bool on_host = false;  // in pinned host memory, which has its own offsets and numbers
 };
 
 // A typed row-major matrix in device memory that it does not own. A vector is one row.
@@ -50,7 +51,14 @@ class View {
   // For backends only: the pointer may belong to a GPU.
   template <class T = std::byte>
   T* data() const {
-    return defined() ? reinterpret_cast<T*>(place_.arena + place_.offset) : nullptr;
+    return place_.arena == nullptr ? nullptr : reinterpret_cast<T*>(place_.arena + place_.offset);
+  }
+
+ protected:
+  View at(const Place& place) const {
+    View moved = *this;
+    moved.place_ = place;
+    return moved;
   }
 
  private:
@@ -66,7 +74,8 @@ class View {
 class Tensor : public View {
  public:
   Tensor() = default;
-  Tensor(const View& view, std::shared_ptr<void> owner) : View(view), owner_(std::move(owner)) {}
+  // `owner` points to the whole allocation.
+  Tensor(const View& view, std::shared_ptr<const View> owner) : View(view), owner_(std::move(owner)) {}
 
   Tensor row_range(int64_t first, int64_t count) const { return {View::row_range(first, count), owner_}; }
   Tensor col_range(int64_t first, int64_t count) const { return {View::col_range(first, count), owner_}; }
@@ -74,8 +83,16 @@ class Tensor : public View {
   Tensor flat() const { return {View::flat(), owner_}; }
   Tensor range(int64_t first, int64_t count) const { return {View::range(first, count), owner_}; }
 
+  Tensor allocation() const { return {*owner_, owner_}; }
+  // The same part of another allocation.
+  Tensor moved_to(const Tensor& allocation) const {
+    Place there = allocation.place();
+    there.offset += place().offset - owner_->place().offset;
+    return {at(there), allocation.owner_};
+  }
+
  private:
-  std::shared_ptr<void> owner_;
+  std::shared_ptr<const View> owner_;
 };
 
 }  // namespace shardbench

@@ -47,7 +47,7 @@ Watchdog::~Watchdog() {
   thread_.join();
 }
 
-void Watchdog::on_abort(std::function<void(const std::string&)> handler) {
+void Watchdog::on_abort(std::function<int(const std::string&)> handler) {
   const std::lock_guard lock(mutex_);
   abort_handler_ = std::move(handler);
 }
@@ -170,13 +170,14 @@ void Watchdog::abort_job(const std::string& message) {
   mutex_.lock();  // never unlocked: a second failure must not print a second message
   std::fflush(stdout);
   fmt::print(stderr, "shardbench: error: {}\n", message);
+  int code = Control::kFailureExitCode;
   try {
-    if (abort_handler_) abort_handler_(message);
+    if (abort_handler_) code = abort_handler_(message);
   } catch (const std::exception& error) {
     fmt::print(stderr, "shardbench: the results could not be saved: {}\n", error.what());
   }
-  if (hosts_.size() > 1) MPI_Abort(MPI_COMM_WORLD, Control::kFailureExitCode);
-  std::_Exit(Control::kFailureExitCode);
+  if (hosts_.size() > 1) MPI_Abort(MPI_COMM_WORLD, code);
+  std::_Exit(code);
 }
 
 }  // namespace shardbench

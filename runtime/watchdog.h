@@ -28,7 +28,7 @@ class Watchdog {
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
 
-  void on_abort(std::function<void(const std::string&)> handler);
+  void on_abort(std::function<int(const std::string&)> handler);
   // Has rank 0 report the failure, or does so itself if rank 0 does not react.
   [[noreturn]] void report_failure(const std::string& message);
 
@@ -61,7 +61,7 @@ class Watchdog {
 
   std::mutex mutex_;
   std::list<std::pair<MPI_Request, std::string>> outbox_;
-  std::function<void(const std::string&)> abort_handler_;
+  std::function<int(const std::string&)> abort_handler_;
   std::condition_variable wake_;
   bool stopping_ = false;
   std::thread thread_;

@@ -18,6 +18,8 @@ class CpuDevice : public Device {
   std::span<std::byte> staging() override { return staging_; }
   WorkerStream& compute_stream() override { return compute_; }
 
+  Stream& copy_stream(bool to_host) override { return to_host ? to_host_ : from_host_; }
+
  protected:
   std::unique_ptr<Link> connect(const std::vector<int>& ranks) override;
 
@@ -26,6 +28,8 @@ class CpuDevice : public Device {
   std::vector<std::byte> staging_;
   std::shared_ptr<DeviceError> error_ = std::make_shared<DeviceError>();
   WorkerStream compute_{error_};
+  WorkerStream to_host_{error_};
+  WorkerStream from_host_{error_};
 };
 
 }  // namespace shardbench::cpu

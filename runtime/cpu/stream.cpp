@@ -15,6 +15,7 @@ class WorkerEvent : public Event {
     {
       const std::lock_guard lock(mutex_);
       reached_ = true;
+      time_ = std::chrono::steady_clock::now();
     }
     wake_.notify_all();
   }
@@ -26,11 +27,16 @@ class WorkerEvent : public Event {
     return reached_;
   }
 
+  double seconds_since(Event& earlier) override {
+    return std::chrono::duration<double>(time_ - dynamic_cast<WorkerEvent&>(earlier).time_).count();
+  }
+
  private:
   std::shared_ptr<DeviceError> error_;
   std::mutex mutex_;
   std::condition_variable wake_;
   bool reached_ = false;
+  std::chrono::steady_clock::time_point time_;
 };
 
 }  // namespace

@@ -21,6 +21,12 @@ int select_gpu(int local_rank) {
   return ordinal;
 }
 
+Reservation allocate_pinned(int64_t bytes) {
+  void* start = nullptr;
+  check(cudaMallocHost(&start, bytes), fmt::format("cudaMallocHost of {} bytes", bytes).c_str());
+  return {static_cast<std::byte*>(start), Release<void*, cudaFreeHost>()};
+}
+
 std::string cuda_version(cudaError_t (*query)(int*)) {
   int code = 0;
   check(query(&code), "reading the CUDA version");
@@ -50,11 +56,10 @@ GpuDevice::GpuDevice(const Placement& placement)
       ranks_on_gpu_(
           placement.share_gpu ? static_cast<int>(ceil_div(placement.local_size, count_usable_gpus())) : 1),
       nccl_(placement.world_rank, placement.share_gpu),
-      compute_(Priority::Normal, nccl_.error_poll()) {
-  void* pinned = nullptr;
-  check(cudaMallocHost(&pinned, kStagingBytes), "cudaMallocHost");
-  staging_.reset(pinned);
-}
+      compute_(Priority::Normal, nccl_.error_poll()),
+      to_host_(Priority::Normal, nccl_.error_poll()),
+      from_host_(Priority::Normal, nccl_.error_poll()),
+      staging_(allocate_pinned(kStagingBytes)) {}
 
 DeviceInfo GpuDevice::info() const {
   cudaDeviceProp gpu{};
@@ -90,7 +95,9 @@ Reservation GpuDevice::reserve(int64_t bytes) {
   return {static_cast<std::byte*>(start), Release<void*, cudaFree>()};
 }
 
-std::span<std::byte> GpuDevice::staging() { return {static_cast<std::byte*>(staging_.get()), kStagingBytes}; }
+Reservation GpuDevice::reserve_pinned(int64_t bytes) { return allocate_pinned(bytes); }
+
+std::span<std::byte> GpuDevice::staging() { return {staging_.get(), kStagingBytes}; }
 
 void GpuDevice::push_range(const std::string& label) { nvtxRangePushA(label.c_str()); }
 

@@ -20,6 +20,8 @@ class GpuDevice : public Device {
   Reservation reserve(int64_t bytes) override;
   std::span<std::byte> staging() override;
   GpuStream& compute_stream() override { return compute_; }
+  Reservation reserve_pinned(int64_t bytes) override;
+  Stream& copy_stream(bool to_host) override { return to_host ? to_host_ : from_host_; }
   void push_range(const std::string& label) override;
   void pop_range() override;
 
@@ -31,7 +33,9 @@ class GpuDevice : public Device {
   int ranks_on_gpu_;
   Nccl nccl_;
   GpuStream compute_;
-  Owned<void*, cudaFreeHost> staging_;
+  GpuStream to_host_;
+  GpuStream from_host_;
+  Reservation staging_;
 };
 
 }  // namespace shardbench::cuda

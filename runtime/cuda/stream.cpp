@@ -9,9 +9,10 @@ namespace {
 
 class GpuEvent : public Event {
  public:
-  GpuEvent(cudaStream_t stream, std::function<void()> poll_errors) : poll_errors_(std::move(poll_errors)) {
+  GpuEvent(cudaStream_t stream, unsigned flags, std::function<void()> poll_errors)
+      : poll_errors_(std::move(poll_errors)) {
     cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+    check(cudaEventCreateWithFlags(&event, flags), "cudaEventCreateWithFlags");
     event_.reset(event);
     check(cudaEventRecord(event, stream), "cudaEventRecord");
   }
@@ -30,6 +31,13 @@ class GpuEvent : public Event {
     }
     poll_errors_();
     return false;
+  }
+
+  double seconds_since(Event& earlier) override {
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, dynamic_cast<GpuEvent&>(earlier).handle(), handle()),
+          "cudaEventElapsedTime");
+    return milliseconds / 1000;
   }
 
  private:
@@ -57,7 +65,13 @@ GpuStream::GpuStream(Priority priority, std::function<void()> poll_errors)
   stream_.reset(stream);
 }
 
-std::shared_ptr<Event> GpuStream::record() { return std::make_shared<GpuEvent>(handle(), poll_errors_); }
+std::shared_ptr<Event> GpuStream::record() {
+  return std::make_shared<GpuEvent>(handle(), cudaEventDisableTiming, poll_errors_);
+}
+
+std::shared_ptr<Event> GpuStream::timestamp() {
+  return std::make_shared<GpuEvent>(handle(), cudaEventDefault, poll_errors_);
+}
 
 void GpuStream::wait(const std::shared_ptr<Event>& event) {
   check(cudaStreamWaitEvent(handle(), dynamic_cast<GpuEvent&>(*event).handle(), 0), "cudaStreamWaitEvent");

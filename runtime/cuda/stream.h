@@ -18,6 +18,7 @@ class GpuStream : public Stream {
   cudaStream_t handle() const { return stream_.get(); }
 
   std::shared_ptr<Event> record() override;
+  std::shared_ptr<Event> timestamp() override;
   void wait(const std::shared_ptr<Event>& event) override;
   void upload(const View& to, const std::byte* from) override;
   void download(std::byte* to, const View& from) override;

@@ -1,6 +1,6 @@
 #include "runtime/dry/device.h"
 
-#include <cstring>
+#include <algorithm>
 
 namespace shardbench::dry {
 namespace {
@@ -8,18 +8,26 @@ namespace {
 class ReachedEvent : public Event {
  public:
   bool wait_for(std::chrono::microseconds /*limit*/) override { return true; }
+  double seconds_since(Event& /*earlier*/) override { return 0; }
 };
 
 class DryStream : public Stream {
  public:
+  explicit DryStream(std::vector<std::byte> answer = {}) : answer_(std::move(answer)) {}
+
   std::shared_ptr<Event> record() override { return reached_; }
   void wait(const std::shared_ptr<Event>& /*event*/) override {}
   void upload(const View& /*to*/, const std::byte* /*from*/) override {}
-  void download(std::byte* to, const View& from) override { std::memset(to, 0, from.bytes()); }
+  void download(std::byte* to, const View& from) override {
+    if (to == nullptr) return;
+    std::fill_n(to, from.bytes(), std::byte{});
+    std::copy_n(answer_.begin(), std::min(from.bytes(), std::ssize(answer_)), to);
+  }
   void copy(const View& /*to*/, const View& /*from*/) override {}
   void fill_bytes(const View& /*to*/, std::byte /*value*/) override {}
 
  private:
+  std::vector<std::byte> answer_;
   std::shared_ptr<Event> reached_ = std::make_shared<ReachedEvent>();
 };
 
@@ -35,7 +43,11 @@ class DryLink : public Link {
 
 }  // namespace
 
-DryDevice::DryDevice() : staging_(64 * kKiB), compute_(std::make_unique<DryStream>()) {}
+DryDevice::DryDevice(std::vector<std::byte> answer)
+    : staging_(64 * kKiB + answer.size()),
+      compute_(std::make_unique<DryStream>(std::move(answer))),
+      to_host_(std::make_unique<DryStream>()),
+      from_host_(std::make_unique<DryStream>()) {}
 
 std::unique_ptr<Link> DryDevice::connect(const std::vector<int>& /*ranks*/) {
   return std::make_unique<DryLink>();

@@ -14,7 +14,8 @@ class DryDevice : public Device {
  public:
   static constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max() / 2;
 
-  DryDevice();
+  // Every download is answered with `answer`, followed by zeros.
+  explicit DryDevice(std::vector<std::byte> answer = {});
 
   DeviceInfo info() const override { return {.backend = "dry", .name = "none"}; }
   int64_t available_bytes() const override { return kUnlimited; }
@@ -22,12 +23,16 @@ class DryDevice : public Device {
   std::span<std::byte> staging() override { return staging_; }
   Stream& compute_stream() override { return *compute_; }
 
+  Stream& copy_stream(bool to_host) override { return to_host ? *to_host_ : *from_host_; }
+
  protected:
   std::unique_ptr<Link> connect(const std::vector<int>& ranks) override;
 
  private:
   std::vector<std::byte> staging_;
   std::unique_ptr<Stream> compute_;
+  std::unique_ptr<Stream> to_host_;
+  std::unique_ptr<Stream> from_host_;
 };
 
 }  // namespace shardbench::dry
