@@ -1,0 +1,39 @@
+// The training data, as functions of (seed, step, token). A token's number is sequence x seq + position
+// in the global batch, so no layout changes what it holds. Steps count from 1.
+#pragma once
+
+#include <vector>
+
+#include "model/job.h"
+
+namespace shardbench {
+
+int32_t token_id(const Job& job, int64_t step, int64_t token);
+
+// The next token's id, or kIgnoredLabel. Each sequence ignores a prompt of its own length and a scatter
+// of single tokens. Step 2 also ignores one rank's whole microbatch, if there is more than one.
+int32_t token_label(const Job& job, int64_t step, int64_t token);
+
+struct DataRank {
+  int dp = 0;
+  int ring = 0;
+  int ulysses = 0;
+};
+
+// Which chunk of each sequence is a ring rank's `nth`. Zigzag pairs an early chunk with a late one.
+int ring_chunk(const Layout& layout, int ring_rank, int nth);
+
+// The tokens of a rank's microbatch, in the order of its rows: by ring chunk, sequence and position.
+std::vector<int64_t> local_tokens(const Job& job, int microbatch, const DataRank& rank);
+
+// A row per token: head_dim / 2 cosines, then the sines.
+std::vector<double> rope_table(const Job& job, const std::vector<int64_t>& tokens);
+
+// The top_k distinct experts of a token under a routing that is not learned.
+std::vector<int32_t> synthetic_experts(const Job& job, int64_t layer, int64_t token);
+
+// How many of a microbatch's tokens choose each expert, without running the model. Learned routing is
+// taken to be random and unbiased.
+std::vector<int32_t> modelled_expert_counts(const Job& job, int data_rank);
+
+}  // namespace shardbench

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/backend.h"
+#include "model/job.h"
+
+namespace shardbench {
+
+// Ids to look up in an embedding table, and the order that its backward pass needs.
+struct Lookup {
+  Tensor ids;
+  Tensor order;
+};
+
+// Some of the global batch's tokens, on the device.
+class Inputs {
+ public:
+  // Rows `first_own_row` to + `own_rows` are those that this rank has between the layers: all of them,
+  // except under sequence parallelism.
+  Inputs(Compute& compute, const Job& job, std::vector<int64_t> tokens, int64_t first_own_row,
+         int64_t own_rows);
+
+  // Uploads a step's ids and labels. Returns how many labels count.
+  int64_t load(Compute& compute, const Job& job, int64_t step) const;
+
+  const std::vector<int64_t>& tokens() const { return tokens_; }
+  const std::vector<int64_t>& own_tokens() const { return own_tokens_; }
+  const Lookup& words() const { return words_; }
+  const Lookup& own_positions() const { return own_positions_; }
+  View labels() const { return labels_; }
+  // The mask for the own rows of the residual branch named `site`.
+  Dropout dropout(const Job& job, int64_t step, const std::string& site) const;
+
+ private:
+  std::vector<int64_t> tokens_;
+  std::vector<int64_t> own_tokens_;
+  Lookup words_;
+  Lookup own_positions_;
+  Tensor labels_;
+  Tensor own_token_numbers_;
+};
+
+// Undefined for a model with learned positions.
+Tensor make_rope_table(Compute& compute, const Job& job, const std::vector<int64_t>& tokens);
+
+}  // namespace shardbench

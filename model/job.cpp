@@ -1,0 +1,208 @@
+#include "model/job.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "runtime/error.h"
+
+namespace shardbench {
+namespace {
+
+// Larger ones would overflow the kernels' 32-bit indices, or take the host minutes to describe.
+constexpr int64_t kMostLocalTokens = int64_t{1} << 26;
+constexpr int64_t kWidest = int64_t{1} << 24;
+constexpr int64_t kMostLayerVisits = int64_t{1} << 20;
+
+std::string nearest_multiples(int64_t value, int64_t unit) {
+  const int64_t below = value / unit * unit;
+  return below == 0 ? std::to_string(unit) : fmt::format("{} or {}", below, below + unit);
+}
+
+void validate_model(const ModelConfig& model) {
+  if (model.heads % model.kv_heads != 0) {
+    throw UsageError("{} heads do not divide by {} KV heads; use --kv-heads {}", model.heads, model.kv_heads,
+                     list_divisors(model.heads));
+  }
+  if (model.family == Family::Gpt2 && model.kv_heads != model.heads) {
+    throw UsageError("gpt2 has no grouped-query attention: its {} heads need {} KV heads, not {}",
+                     model.heads, model.heads, model.kv_heads);
+  }
+  if (!model.learned_positions() && model.head_dim % 2 != 0) {
+    throw UsageError("RoPE needs an even head size, and a hidden size of {} with {} heads gives {}",
+                     model.hidden, model.heads, model.head_dim);
+  }
+  if (std::max({model.hidden, model.heads * model.head_dim, model.ffn, model.experts.ffn, model.vocab,
+                model.layers * model.experts.count}) > kWidest) {
+    throw UsageError("a model dimension above {} is not supported", kWidest);
+  }
+  if (model.experts.top_k > model.experts.count) {
+    throw UsageError("a token cannot choose {} of {} experts", model.experts.top_k, model.experts.count);
+  }
+}
+
+void validate_sequence(const Job& job) {
+  const ModelConfig& model = job.model;
+  const Layout& layout = job.layout;
+  if (model.learned_positions() && job.seq > model.max_positions) {
+    throw UsageError("--seq {} is longer than the model's {} learned positions", job.seq,
+                     model.max_positions);
+  }
+  if (model.sliding_window && model.first_windowed_layer < model.layers && job.seq > *model.sliding_window) {
+    throw UsageError(
+        "--seq {} is longer than the model's sliding_window of {}, and sliding-window attention is "
+        "not implemented; use --seq {} or less",
+        job.seq, *model.sliding_window, *model.sliding_window);
+  }
+  std::vector<std::string> factors;
+  if (layout.ring > 1) factors.push_back(fmt::format("ring {}", layout.ring));
+  if (layout.ring_chunks() > 1) factors.emplace_back("2 zigzag chunks");
+  if (layout.ulysses > 1) factors.push_back(fmt::format("ulysses {}", layout.ulysses));
+  if (layout.sp) factors.push_back(fmt::format("tp {} (for --sp)", layout.tp));
+  const int64_t unit = layout.context_ranks() * layout.ring_chunks() * (layout.sp ? layout.tp : 1);
+  if (job.seq % unit != 0) {
+    throw UsageError("--seq {} does not divide by {}{}; use --seq {}", job.seq, fmt::join(factors, " x "),
+                     factors.size() > 1 ? fmt::format(" = {}", unit) : "", nearest_multiples(job.seq, unit));
+  }
+  if (job.local_tokens() > kMostLocalTokens) {
+    throw UsageError("a microbatch of {} tokens on one rank is above the limit of {}", job.local_tokens(),
+                     kMostLocalTokens);
+  }
+}
+
+void validate_sharding(const ModelConfig& model, const Layout& layout) {
+  if (model.heads % layout.tp != 0) {
+    throw UsageError("{} heads do not divide by tp {}; use {}", model.heads, layout.tp,
+                     list_divisors(model.heads));
+  }
+  if (const int64_t local = model.heads / layout.tp; local % layout.ulysses != 0) {
+    throw UsageError("{} heads{} do not divide by ulysses {}; use {}, or --ring, which has no such limit",
+                     local, layout.tp > 1 ? fmt::format(" ({} over tp {})", model.heads, layout.tp) : "",
+                     layout.ulysses, list_divisors(local));
+  }
+  if (layout.dp_shard != 0 && layout.zero == 0) throw UsageError("--dp-shard needs --zero 1, 2 or 3");
+  if (layout.data_ranks() % layout.dense_shards() != 0) {
+    throw UsageError("{} data ranks (dp x ulysses x ring) do not divide by --dp-shard {}; use {}",
+                     layout.data_ranks(), layout.dp_shard, list_divisors(layout.data_ranks()));
+  }
+  if (!std::ranges::is_permutation(layout.order, Layout().order)) {
+    throw UsageError("--order {} must name each of {} at most once", fmt::join(layout.order, ","),
+                     fmt::join(Layout().order, ", "));
+  }
+}
+
+void validate_experts(const Job& job) {
+  const Layout& layout = job.layout;
+  const Routing& routing = job.routing;
+  const int64_t experts = job.model.experts.count;
+  if (experts == 0 && (layout.ep > 1 || routing.kind != RoutingKind::Learned || routing.aux_loss != 0 ||
+                       routing.capacity_factor != 0)) {
+    throw UsageError(
+        "--ep, --routing, --aux-loss and --capacity-factor need a model with experts (mixtral or "
+        "qwen3_moe), and {} has none",
+        job.model.name);
+  }
+  if (!routing.pad && routing.capacity_factor == 0) throw UsageError("--no-pad needs --capacity-factor");
+  const std::string fitting = list_divisors(std::gcd<int64_t>(experts, layout.data_ranks()));
+  if (experts % layout.ep != 0) {
+    throw UsageError("{} experts do not divide by ep {}; on {} data ranks use {}", experts, layout.ep,
+                     layout.data_ranks(), fitting);
+  }
+  if (layout.data_ranks() % layout.ep != 0) {
+    throw UsageError(
+        "ep regroups the data ranks (dp x ulysses x ring), and {} do not divide by ep {}; use {}",
+        layout.data_ranks(), layout.ep, fitting);
+  }
+}
+
+void validate_stages(const Job& job) {
+  const Layout& layout = job.layout;
+  const std::vector<int64_t>& split = layout.layer_split;
+  const int64_t layers = job.model.layers;
+  if (layers * job.microbatches > kMostLayerVisits) {
+    throw UsageError("{} layers x {} microbatches is above the limit of {}", layers, job.microbatches,
+                     kMostLayerVisits);
+  }
+  if (split.empty() && layers < layout.stages()) {
+    throw UsageError(
+        "{} layers cannot fill the {} stages of {} on pp {}; use --layers {} or more, or fewer stages",
+        layers, layout.stages(), name_of(layout.schedule), layout.pp, layout.stages());
+  }
+  const int64_t total = std::accumulate(split.begin(), split.end(), int64_t{0});
+  if (!split.empty() && (std::ssize(split) != layout.stages() || total != layers)) {
+    throw UsageError("--layer-split {} puts {} layers on {} stages, but there are {} layers and {} stages",
+                     fmt::join(split, ","), total, split.size(), layers, layout.stages());
+  }
+}
+
+}  // namespace
+
+std::string describe(const Routing& routing) {
+  if (routing.kind == RoutingKind::Zipf) return fmt::format("zipf:{}", routing.zipf_exponent);
+  if (routing.kind == RoutingKind::Uniform) return "uniform";
+  return routing.kind == RoutingKind::Learned ? "learned" : "one-expert";
+}
+
+std::optional<int64_t> Job::expert_capacity() const {
+  if (routing.capacity_factor == 0) return std::nullopt;
+  const auto routed = static_cast<double>(local_tokens() * model.experts.top_k);
+  // The margin keeps a product such as 1.1 x 10, which is 11.000000000000002 in binary, from rounding up.
+  const double share = routing.capacity_factor * routed / static_cast<double>(model.experts.count);
+  return static_cast<int64_t>(std::ceil(share * (1 - 1e-12)));
+}
+
+std::string list_divisors(int64_t value) {
+  std::vector<int64_t> divisors;
+  for (int64_t divisor = 1; divisor <= value / 2; ++divisor) {
+    if (value % divisor == 0) divisors.push_back(divisor);
+  }
+  return divisors.empty() ? "1" : fmt::format("{} or {}", fmt::join(divisors, ", "), value);
+}
+
+void validate_schedule(const Layout& layout, int microbatches) {
+  const int pp = layout.pp;
+  const ScheduleKind kind = layout.schedule;
+  if (layout.chunks != 1 && kind != ScheduleKind::Interleaved) {
+    throw UsageError("--chunks {} is for --schedule interleaved; {} sets its own number of stages per rank",
+                     layout.chunks, name_of(kind));
+  }
+  if (const int rounds = std::max(1, microbatches / pp);
+      kind == ScheduleKind::Interleaved && microbatches % rounds != 0) {
+    throw UsageError(
+        "interleaved runs {} microbatches on pp {} in {} equal rounds, which do not divide; use "
+        "--microbatches {}",
+        microbatches, pp, rounds, nearest_multiples(microbatches, pp));
+  }
+  if (kind == ScheduleKind::DualPipe && pp % 2 != 0) {
+    throw UsageError(
+        "dualpipe pairs the ranks from both ends, so pp must be even, not {}; use pp {}, or dualpipe-v", pp,
+        nearest_multiples(pp, 2));
+  }
+  if ((kind == ScheduleKind::DualPipe || kind == ScheduleKind::DualPipeV) && microbatches < 2 * pp) {
+    throw UsageError("{} needs at least 2 x pp = {} microbatches, not {}", name_of(kind), 2 * pp,
+                     microbatches);
+  }
+  if (kind == ScheduleKind::DualPipe && microbatches % 2 != 0) {
+    throw UsageError(
+        "dualpipe feeds half of the microbatches to each end, so their number must be even; use "
+        "--microbatches {}",
+        nearest_multiples(microbatches, 2));
+  }
+}
+
+void validate(const Job& job) {
+  if (job.grad_dtype != accumulator_of(job.dtype) && job.grad_dtype != job.dtype) {
+    throw UsageError("--grad-dtype {} does not go with --dtype {}; only bf16 has a choice, fp32 or bf16",
+                     name_of(job.grad_dtype), name_of(job.dtype));
+  }
+  validate_model(job.model);
+  validate_sharding(job.model, job.layout);
+  validate_sequence(job);
+  validate_experts(job);
+  validate_schedule(job.layout, job.microbatches);
+  validate_stages(job);
+}
+
+}  // namespace shardbench

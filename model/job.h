@@ -1,0 +1,56 @@
+#pragma once
+
+#include "model/config.h"
+#include "model/layout.h"
+
+namespace shardbench {
+
+enum class RoutingKind { Learned, Uniform, Zipf, OneExpert };
+
+struct Routing {
+  RoutingKind kind = RoutingKind::Learned;
+  double zipf_exponent = 1;
+  double aux_loss = 0;
+  double capacity_factor = 0;  // 0 drops nothing
+  bool pad = true;
+  // A rank's receive buffer in multiples of the rows that it sends; 0 for the most that can ever arrive.
+  double buffer_factor = 0;
+  // Near-ties follow the choices that Learner::load() is given.
+  bool pinned = false;
+};
+
+// As on the command line: "learned", "zipf:1.2", ...
+std::string describe(const Routing& routing);
+
+// Everything that defines a training step.
+struct Job {
+  ModelConfig model;
+  Layout layout;
+  int64_t seq = 0;
+  int64_t micro_batch = 1;
+  int microbatches = 1;
+  DType dtype = DType::F32;
+  DType grad_dtype = DType::F32;
+  double dropout = 0;
+  uint64_t seed = 0;
+  double attention_gain = 1;  // scales the initial query weights, and with them the scores
+  Routing routing;
+  AdamSettings adam;
+  bool keep_hidden = false;  // for verification
+
+  int64_t global_batch() const { return micro_batch * microbatches * layout.dp; }
+  int64_t global_tokens() const { return global_batch() * seq; }
+  // Of one microbatch on one rank, before sequence parallelism divides them further.
+  int64_t local_tokens() const { return micro_batch * seq / layout.context_ranks(); }
+  // The rows that one expert takes from one rank's microbatch, if there is a limit.
+  std::optional<int64_t> expert_capacity() const;
+};
+
+// Throws a UsageError with the arithmetic if the job cannot run.
+void validate(const Job& job);
+void validate_schedule(const Layout& layout, int microbatches);
+
+// "1, 2 or 4"
+std::string list_divisors(int64_t value);
+
+}  // namespace shardbench

@@ -1,0 +1,76 @@
+#include "model/layout.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+namespace shardbench {
+
+int Layout::dense_shards() const {
+  if (zero == 0) return 1;
+  return dp_shard == 0 ? data_ranks() : dp_shard;
+}
+
+int Layout::expert_shards() const { return std::gcd(dense_shards(), data_ranks() / ep); }
+
+std::vector<int> Layout::stages_on(int pp_rank) const {
+  if (is_v_shaped() || schedule == ScheduleKind::DualPipe) {
+    const int mirror = stages() - 1 - pp_rank;
+    return {std::min(pp_rank, mirror), std::max(pp_rank, mirror)};
+  }
+  std::vector<int> held;
+  for (int stage = pp_rank; stage < stages(); stage += pp) held.push_back(stage);
+  return held;
+}
+
+std::vector<int64_t> Layout::stage_boundaries(int64_t layers) const {
+  std::vector<int64_t> boundaries{0};
+  for (int stage = 0; stage < stages(); ++stage) {
+    // The early stages take the remainder, because the last one has the head.
+    const int64_t even = layers / stages() + (stage < layers % stages() ? 1 : 0);
+    boundaries.push_back(boundaries.back() + (layer_split.empty() ? even : layer_split[stage]));
+  }
+  return boundaries;
+}
+
+Mesh Layout::mesh(std::vector<int> ranks, int world_rank) const {
+  const std::map<std::string, int> sizes{
+      {"tp", tp}, {"ulysses", ulysses}, {"ring", ring}, {"dp", dp}, {"pp", pp}};
+  std::vector<Axis> axes;
+  axes.reserve(order.size());
+  for (const std::string& name : order) axes.push_back({name, sizes.at(name)});
+  return {std::move(ranks), world_rank, std::move(axes)};
+}
+
+std::string describe(const Layout& layout) {
+  std::vector<std::string> words;
+  const auto degree = [&](const char* name, int value, int unremarkable = 1) {
+    if (value != unremarkable) words.push_back(name + std::to_string(value));
+  };
+  degree("tp", layout.tp);
+  if (layout.sp) words.emplace_back("sp");
+  degree("ulysses", layout.ulysses);
+  degree("ring", layout.ring);
+  if (layout.ring > 1) words.emplace_back(name_of(layout.ring_order));
+  degree("dp", layout.dp, layout.world() == 1 ? 0 : 1);
+  degree("zero", layout.zero, 0);
+  degree("shard", layout.dp_shard, 0);
+  degree("ep", layout.ep);
+  degree("pp", layout.pp);
+  if (layout.stages() > 1 || layout.schedule != Layout().schedule)
+    words.emplace_back(name_of(layout.schedule));
+  degree("chunks", layout.chunks);
+  if (!layout.layer_split.empty())
+    words.push_back(fmt::format("split={}", fmt::join(layout.layer_split, ",")));
+  if (layout.recompute != Recompute::None)
+    words.push_back(fmt::format("recompute-{}", name_of(layout.recompute)));
+  if (layout.offload_optimizer) words.emplace_back("offload-optimizer");
+  if (layout.offload_activations) words.emplace_back("offload-activations");
+  if (!layout.overlap) words.emplace_back("no-overlap");
+  if (layout.order != Layout().order) words.push_back(fmt::format("order={}", fmt::join(layout.order, ",")));
+  return fmt::format("{}", fmt::join(words, " "));
+}
+
+}  // namespace shardbench
