@@ -1,0 +1,44 @@
+// What a step should cost, in closed form. Nothing here looks at a pattern or a trace.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "model/job.h"
+
+namespace shardbench::reference {
+
+int64_t parameter_count(const ModelConfig& model);
+
+// Forward and backward, without recomputation, with causal attention charged at half (as Megatron does).
+double flops_per_token(const ModelConfig& model, int64_t seq);
+
+// Weights, gradients and optimizer state on a rank of this pipeline position, on the device or offloaded.
+int64_t state_bytes(const Job& job, int pp_rank);
+
+// A step's bytes, summed over all ranks, by the name of the group that carries them.
+// `remote_expert_rows` is the number of routed rows whose expert lies on another rank, summed over
+// layers, microbatches and ranks. It is not needed with padding, which makes the traffic fixed.
+std::map<std::string, int64_t> bytes_sent(const Job& job, int64_t remote_expert_rows = 0);
+
+// The (query, key) pairs that a ring rank scores in one sequence, per head.
+int64_t attention_pairs(const Job& job, int ring_rank);
+
+// For one rank's whole share of a microbatch.
+struct PipelineCosts {
+  double forward = 1;
+  double input_gradient = 1;
+  double weight_gradient = 1;
+};
+
+struct PipelineForms {
+  // None where the schedule's published form does not cover these costs or this few microbatches.
+  std::optional<double> makespan;
+  std::optional<double> bubble_fraction;
+  double peak_activations = 0;  // on the worst rank, in units of a rank's whole share of a microbatch
+};
+
+PipelineForms pipeline_forms(const Layout& layout, int microbatches, const PipelineCosts& costs = {});
+
+}  // namespace shardbench::reference
