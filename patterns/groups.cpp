@@ -1,0 +1,73 @@
+#include "patterns/groups.h"
+
+#include <algorithm>
+
+namespace shardbench {
+namespace {
+
+// Cuts `ranks` into runs of `run`. Returns this rank's run, and the ranks at its place in all the runs.
+std::pair<std::vector<int>, std::vector<int>> regroup(const std::vector<int>& ranks, int run,
+                                                      int world_rank) {
+  const Mesh grid(ranks, world_rank, {{"within", run}, {"across", static_cast<int>(ranks.size()) / run}});
+  return {grid.along({"within"}), grid.along({"across"})};
+}
+
+std::vector<int> twins_of(const Job& job, const Mesh& mesh) {
+  const Layout& layout = job.layout;
+  const int low = std::min(mesh.index("pp"), layout.pp - 1 - mesh.index("pp"));
+  const bool splits_table = job.model.tied_head && layout.pp > 1 && !layout.is_v_shaped() && low == 0;
+  if (!splits_table && layout.schedule != ScheduleKind::DualPipe) return {mesh.world_rank()};
+  const std::vector<int> pipeline = mesh.along({"pp"});
+  return {pipeline[low], pipeline[layout.pp - 1 - low]};
+}
+
+}  // namespace
+
+Membership membership_of(const Job& job, const Mesh& mesh) {
+  const Layout& layout = job.layout;
+  const int self = mesh.world_rank();
+  const std::vector<int> tp = mesh.along({"tp"});
+  const std::vector<int> data = mesh.along({"ulysses", "ring", "dp"});
+  const auto kv_heads = static_cast<int>(job.model.kv_heads);
+  const auto [shards, replicas] = regroup(data, layout.dense_shards(), self);
+
+  // Expert parallelism is no further factor of the world: it cuts the data ranks another way.
+  const bool has_experts = job.model.experts.count > 0;
+  const auto [ep, same_experts] = regroup(has_experts ? data : std::vector{self}, layout.ep, self);
+  const auto [expert_shards, expert_replicas] =
+      regroup(same_experts, has_experts ? layout.expert_shards() : 1, self);
+
+  return {.world = {"world", mesh.ranks()},
+          .tp = {"tp", tp},
+          .kv_copies = {"tp", regroup(tp, layout.tp % kv_heads == 0 ? layout.tp / kv_heads : 1, self).first},
+          .ulysses = {"ulysses", mesh.along({"ulysses"})},
+          .ring = {"ring", mesh.along({"ring"})},
+          .data = {"dp", data},
+          .dense_shards = {"dp", shards},
+          .dense_replicas = {"dp", replicas},
+          .ep = {"ep", ep},
+          .expert_shards = {"expert-dp", expert_shards},
+          .expert_replicas = {"expert-dp", expert_replicas},
+          .pp = {"pp", mesh.along({"pp"})},
+          .twins = {"pp-twins", twins_of(job, mesh)}};
+}
+
+Groups::Groups(Runtime& runtime, const Job& job, const Mesh& mesh)
+    : members(membership_of(job, mesh)),
+      data_rank{mesh.index("dp"), mesh.index("ring"), mesh.index("ulysses")},
+      pp_rank(mesh.index("pp")),
+      world_rank(mesh.world_rank()),
+      world(runtime, members.world, world_rank, job.layout.overlap),
+      tp(runtime, members.tp, world_rank, job.layout.overlap),
+      kv_copies(runtime, members.kv_copies, world_rank, job.layout.overlap),
+      ulysses(runtime, members.ulysses, world_rank, job.layout.overlap),
+      ring(runtime, members.ring, world_rank, job.layout.overlap),
+      data(runtime, members.data, world_rank, job.layout.overlap),
+      dense{{runtime, members.dense_shards, world_rank, job.layout.overlap},
+            {runtime, members.dense_replicas, world_rank, job.layout.overlap}},
+      ep(runtime, members.ep, world_rank, job.layout.overlap),
+      expert{{runtime, members.expert_shards, world_rank, job.layout.overlap},
+             {runtime, members.expert_replicas, world_rank, job.layout.overlap}},
+      twins(runtime, members.twins, world_rank, job.layout.overlap) {}
+
+}  // namespace shardbench

@@ -1,0 +1,28 @@
+#include "patterns/offload.h"
+
+#include <algorithm>
+#include <map>
+
+namespace shardbench {
+
+Move post_move(Compute& compute, const std::string& label, const std::vector<Tensor*>& tensors) {
+  std::map<int64_t, std::vector<Tensor*>> by_allocation;
+  for (Tensor* tensor : tensors) {
+    if (tensor->defined()) by_allocation[tensor->place().allocation].push_back(tensor);
+  }
+  Move move;
+  for (const auto& [number, views] : by_allocation) {
+    const Tensor from = views.front()->allocation();
+    const Tensor to = from.place().on_host ? compute.empty_like(from)
+                                           : compute.empty_on_host(from.dtype(), from.rows(), from.cols());
+    int64_t rows = 0;  // an expert's buffer is mostly empty
+    for (Tensor* view : views) {
+      rows = std::max(rows, view->rows());
+      *view = view->moved_to(to);
+    }
+    move.copies.push_back(compute.post_copy(label, from.row_range(0, rows), to.row_range(0, rows)));
+  }
+  return move;
+}
+
+}  // namespace shardbench

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "patterns/data_parallel.h"
+#include "patterns/zero.h"
+
+namespace shardbench {
+
+// AdamW with clipping by the global norm, over this rank's shard of every bucket.
+class Optimizer {
+ public:
+  Optimizer(Compute& compute, const Job& job, const Parameters& parameters, const Buckets& buckets,
+            Groups& groups);
+
+  void step(int64_t step, const GradientStore& gradients, const WeightStore& weights);
+
+  View squared_gradient_norm() const { return squared_norm_; }
+  View master(int bucket, const WeightStore& weights) const;
+
+ private:
+  bool counts_in_norm(const Bucket& bucket, Sharing sharing) const;
+  void measure_norm(const GradientStore& gradients);
+
+  Compute& compute_;
+  const Job& job_;
+  const Buckets& buckets_;
+  Groups& groups_;
+  Tensor squared_norm_;
+  // By bucket, on the device or offloaded: a row for each moment, and in bf16 one for the master weights.
+  std::vector<Tensor> states_;
+};
+
+}  // namespace shardbench
