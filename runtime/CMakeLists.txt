@@ -2,7 +2,7 @@ shardbench_library(shardbench_runtime
   SOURCES collective.cpp communicator.cpp control.cpp device.cpp host.cpp memory.cpp mesh.cpp mpi_support.cpp
           runtime.cpp tensor.cpp watchdog.cpp
           cpu/device.cpp cpu/mpi_link.cpp cpu/stream.cpp
-          dry/device.cpp
+          dry/communication_checker.cpp dry/device.cpp dry/memory_checker.cpp
   PUBLIC MPI::MPI_CXX)
 set_source_files_properties(cpu/mpi_link.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 

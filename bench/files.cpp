@@ -1,0 +1,74 @@
+#include "bench/files.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+
+#include "runtime/error.h"
+
+namespace shardbench {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Through symbolic links, so that the link stays and its target is replaced.
+fs::path target_of(const fs::path& path) {
+  std::error_code error;
+  if (fs::is_directory(path, error)) throw UsageError("cannot write {}: it is a folder", path.string());
+  const fs::path target = fs::weakly_canonical(path, error);
+  return error ? path : target;
+}
+
+fs::path temporary_beside(const fs::path& path) {
+  return path.parent_path() / fmt::format(".shardbench-{}.tmp", getpid());
+}
+
+[[noreturn]] void cannot_write(const fs::path& path, const std::string& reason) {
+  throw UsageError("cannot write {}: {}", path.string(), reason);
+}
+
+}  // namespace
+
+bool is_stream(const fs::path& path) {
+  std::error_code absent;
+  return fs::is_other(path, absent) || path == "/dev/stdout" || path == "/dev/stderr";
+}
+
+void replace_file(const fs::path& path, const std::function<void(std::ostream&)>& write) {
+  const bool direct = is_stream(path);
+  const fs::path target = direct ? path : target_of(path);
+  const fs::path written = direct ? path : temporary_beside(target);
+  std::ofstream out(written, std::ios::binary | (direct ? std::ios::app : std::ios::trunc));
+  if (out) write(out);
+  out.close();
+  std::error_code error = out ? std::error_code() : std::error_code(errno, std::generic_category());
+  if (!error && !direct) fs::rename(written, target, error);
+  if (!error) return;
+  std::error_code ignored;
+  if (!direct) fs::remove(written, ignored);
+  cannot_write(path, error.message());
+}
+
+void replace_file(const fs::path& path, std::string_view content) {
+  replace_file(path, [&](std::ostream& out) { out << content; });
+}
+
+void check_writable(const fs::path& path) {
+  if (is_stream(path)) return;
+  const fs::path probe = temporary_beside(target_of(path));
+  if (!std::ofstream(probe)) cannot_write(path, std::strerror(errno));
+  fs::remove(probe);
+}
+
+void make_writable_folder(const fs::path& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  if (error) throw UsageError("cannot make the folder {}: {}", path.string(), error.message());
+  const fs::path probe = temporary_beside(path / "file");
+  if (!std::ofstream(probe)) cannot_write(path, std::strerror(errno));
+  fs::remove(probe);
+}
+
+}  // namespace shardbench

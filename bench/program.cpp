@@ -1,0 +1,162 @@
+// The one error policy. What all ranks know of ends the job in order, with one message from rank 0.
+// Anything else may have left the other ranks waiting, and so aborts the job.
+#include "bench/program.h"
+
+#include <cstdio>
+#include <filesystem>
+
+#include "bench/commands.h"
+#include "bench/print.h"
+#include "bench/python.h"
+#include "runtime/error.h"
+#include "runtime/host.h"
+
+namespace shardbench {
+namespace {
+
+constexpr double kStartTimeoutSeconds = 60;
+
+void run_command(Session& session) {
+  const Options& options = session.options();
+  if (options.command == Command::Suite) return run_suite(session);
+  if (options.command == Command::Verify) return run_verify(session, options.job);
+  if (options.command == Command::Collectives) {
+    return run_collectives(session, options.sweep, options.warmup.value_or(2), options.iters.value_or(20));
+  }
+  if (options.command == Command::Step) {
+    Job job;
+    session.control().agree("reading the model", [&] {
+      job = make_job(options.job, session.control().size(), session.step_purpose());
+    });
+    return run_step(session, job, options.warmup.value_or(2), options.iters.value_or(5));
+  }
+  if (session.leads()) print_info(session.log()->document()["run"]);
+}
+
+// The results are complete without their report, so a node without Python does not change the verdict.
+void write_suite_report(Session& session) {
+  const Options& options = session.options();
+  const std::filesystem::path report = std::filesystem::absolute(options.out) / "report.html";
+  try {
+    if (run_reports({"report", options.json, "--out", options.out}, &session.control().progress()) ==
+        kPassed) {
+      return print_note("Report: " + report.lexically_normal().string());
+    }
+  } catch (const Failure& error) {
+    print_note(error.what());
+  }
+  print_note(fmt::format("No report was written. Make it with: shardbench report {} --out {}", options.json,
+                         options.out));
+}
+
+ExitCode run_on_cluster(Options options, Build build) {
+  const bool suite = options.command == Command::Suite;
+  if (suite && (!options.json.empty() || !options.junit.empty())) {
+    throw UsageError("suite writes results.json and junit.xml into --out, and takes no --json or --junit");
+  }
+  if (suite) {
+    options.json = (std::filesystem::path(options.out) / "results.json").string();
+    options.junit = (std::filesystem::path(options.out) / "junit.xml").string();
+  }
+
+  Session session(options, build);
+  ExitCode code = kPassed;
+  try {
+    try {
+      std::error_code absent;
+      if (suite && session.leads())
+        std::filesystem::remove(std::filesystem::path(options.out) / "report.html", absent);
+      session.start();
+      run_command(session);
+      code = session.conclude();
+      if (suite && session.leads()) write_suite_report(session);
+    } catch (const AgreedError& error) {
+      code = error.is_usage() ? kBadUsage : kBroken;
+      if (session.leads()) print_error(error.what());
+      if (session.log() != nullptr) code = session.log()->end_early(error.what(), code);
+      code = static_cast<ExitCode>(
+          session.control().sum("sharing the verdict", {session.leads() ? code : 0}).front());
+      if (session.backend().device != nullptr) session.backend().device->close_links();
+    }
+    // mpirun kills all ranks as soon as one exits with an error, so nobody leaves before all is written.
+    session.control().finish();
+  } catch (const std::exception& error) {
+    session.control().abort(error.what());
+  }
+  return code;
+}
+
+ExitCode run_without_cluster(const Options& options) {
+  if (options.command == Command::Report) {
+    std::vector<std::string> arguments{"report", "--out=" + options.out, "--"};
+    arguments.insert(arguments.end(), options.files.begin(), options.files.end());
+    return run_reports(arguments);
+  }
+  ResultLog log(options);
+  try {
+    log.describe_run({{"backend", "dry"}, {"origin", "predicted"}});
+    options.command == Command::Estimate ? run_estimate(options, log) : run_schedule(options, log);
+    return log.complete();
+  } catch (const UsageError& error) {
+    log.end_early(error.what(), kBadUsage);
+    throw;
+  }
+}
+
+// Under a launcher, only the first process does the work that needs no cluster, and only it speaks.
+template <class Work>
+ExitCode once(const Work& work) {
+  std::optional<Control> control;
+  if (ranks_launched().value_or(1) > 1) control.emplace(kStartTimeoutSeconds);
+  ExitCode code = kPassed;
+  try {
+    if (control) control->disarm();
+    if (!control || control->rank() == 0) code = work();
+  } catch (const UsageError& error) {
+    print_error(error.what());
+    code = kBadUsage;
+  } catch (const std::exception& error) {
+    print_error(error.what());
+    code = kBroken;
+  }
+  std::fflush(stdout);
+  if (!control) return code;
+  code = static_cast<ExitCode>(control->sum("sharing the verdict", {code}).front());
+  control->finish();
+  return code;
+}
+
+ExitCode dispatch(const std::vector<std::string>& arguments, Build build) {
+  try {
+    const auto [options, message] = parse_command_line(arguments);
+    if (!message.empty()) {
+      return once([&text = message] {
+        fmt::print("{}", text);
+        return kPassed;
+      });
+    }
+    const Command command = options.command;
+    if (command == Command::Estimate || command == Command::Schedule || command == Command::Report) {
+      return once([&given = options] { return run_without_cluster(given); });
+    }
+    return run_on_cluster(options, build);
+  } catch (const UsageError& error) {
+    return once([&] {
+      print_error(error.what());
+      return kBadUsage;
+    });
+  }
+}
+
+}  // namespace
+
+int run_program(int argc, char** argv, bool stand_in) {
+  try {
+    return dispatch({argv + 1, argv + argc}, {stand_in});
+  } catch (const std::exception& error) {
+    print_error(error.what());
+    return kBroken;
+  }
+}
+
+}  // namespace shardbench

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "bench/results.h"
+#include "runtime/progress.h"
+
+namespace shardbench {
+
+// Runs the `reports` package, which draws everything. Throws a Failure if no Python can import it.
+// `progress` is kept advancing meanwhile, so that the waiting ranks do not take it for a hang.
+ExitCode run_reports(const std::vector<std::string>& arguments, Progress* progress = nullptr);
+
+}  // namespace shardbench

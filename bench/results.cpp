@@ -1,0 +1,144 @@
+#include "bench/results.h"
+
+#include <fmt/chrono.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <ctime>
+
+#include "bench/files.h"
+#include "bench/print.h"
+#include "runtime/error.h"
+
+namespace shardbench {
+namespace {
+
+constexpr int kSchema = 1;
+
+// An allow-list: an environment holds secrets, and result files are forwarded.
+Json relevant_environment() {
+  constexpr std::array<std::string_view, 15> kAllowed{"NCCL_",
+                                                      "CUDA_VISIBLE_DEVICES=",
+                                                      "CUDA_DEVICE_",
+                                                      "CUDA_MODULE_LOADING=",
+                                                      "CUDA_LAUNCH_BLOCKING=",
+                                                      "CUBLAS_WORKSPACE_CONFIG=",
+                                                      "NVIDIA_TF32_OVERRIDE=",
+                                                      "OMP_NUM_THREADS=",
+                                                      "OPENBLAS_",
+                                                      "OMPI_MCA_btl=",
+                                                      "OMPI_MCA_pml=",
+                                                      "UCX_TLS=",
+                                                      "UCX_NET_DEVICES=",
+                                                      "FI_PROVIDER=",
+                                                      "SLURM_JOB_ID="};
+  constexpr std::array<std::string_view, 5> kSecretive{"TOKEN", "SECRET", "PASS", "KEY", "CREDENTIAL"};
+  std::map<std::string, std::string> found;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const std::string_view name = text.substr(0, text.find('='));
+    if (std::ranges::any_of(kAllowed, [&](auto start) { return text.starts_with(start); }) &&
+        std::ranges::none_of(kSecretive,
+                             [&](auto word) { return name.find(word) != std::string_view::npos; })) {
+      found.emplace(name, text.substr(std::min(name.size() + 1, text.size())));
+    }
+  }
+  return found;
+}
+
+void refuse_same_file(const std::string& output, const std::string& other, const char* flags) {
+  std::error_code error;
+  if (output.empty() || other.empty() || is_stream(output)) return;
+  const auto normal = [&](const std::string& path) {
+    return std::filesystem::weakly_canonical(std::filesystem::absolute(path), error);
+  };
+  if (normal(output) == normal(other) && !error) throw UsageError("{} name the same file, {}", flags, output);
+}
+
+}  // namespace
+
+ResultLog::ResultLog(const Options& options) : json_path_(options.json), junit_path_(options.junit) {
+  refuse_same_file(json_path_, junit_path_, "--json and --junit");
+  for (const std::string& path : {json_path_, junit_path_}) {
+    const std::string model = options.job.model.value_or("");
+    for (const std::string& config : {model, model + "/config.json"})
+      refuse_same_file(path, config, "--model and an output");
+    if (!path.empty()) check_writable(path);
+  }
+  document_ = {{"schema", kSchema},
+               {"run",
+                {{"label", options.label},
+                 {"time", fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(std::time(nullptr)))},
+                 {"command", options.command_line},
+                 {"completed", false},
+                 {"verdict", "incomplete"},
+                 {"backend", nullptr},
+                 {"versions", {{"shardbench", SHARDBENCH_VERSION}}},
+                 {"hosts", Json::array()},
+                 {"devices", Json::array()},
+                 {"environment", relevant_environment()}}},
+               {"results", Json::array()}};
+  save(false);
+}
+
+void ResultLog::describe_run(const Json& facts) {
+  const std::lock_guard lock(mutex_);
+  document_["run"].update(facts, true);
+  document_["run"]["environment"] = relevant_environment();  // a backend sets some as it starts
+  save(false);
+}
+
+void ResultLog::add(Json result) {
+  const std::lock_guard lock(mutex_);
+  if (!result.contains("origin")) result["origin"] = document_["run"]["origin"];
+  Json& results = document_["results"];
+  print_result(result, results.empty() ? Json::object() : results.back());
+  results.push_back(std::move(result));
+  save(false);
+}
+
+ExitCode ResultLog::complete() {
+  const std::lock_guard lock(mutex_);
+  document_["run"]["completed"] = true;
+  const Json& results = document_["results"];
+  const bool all_skipped = !results.empty() && std::ranges::all_of(results, [](const Json& result) {
+    return result["status"] == "skip";
+  });
+  if (all_skipped) document_["run"]["error"] = "nothing was run: every case was skipped";
+  return conclude(all_skipped ? kBadUsage : kPassed);
+}
+
+ExitCode ResultLog::end_early(const std::string& reason, ExitCode code) {
+  const std::lock_guard lock(mutex_);
+  document_["run"]["error"] = reason;
+  return conclude(code);
+}
+
+ExitCode ResultLog::conclude(ExitCode otherwise) {
+  const auto any = [&](const char* status) {
+    return std::ranges::any_of(document_["results"],
+                               [&](const Json& result) { return result["status"] == status; });
+  };
+  ExitCode code = otherwise;
+  if (code == kPassed && any("slow")) code = kTooSlow;
+  if (any("error")) code = kBroken;
+  if (any("fail")) code = kWrongNumbers;
+  constexpr std::array kVerdicts{"pass", "fail", "error", "slow", "error"};
+  document_["run"]["verdict"] = kVerdicts.at(code);
+  document_["run"]["exit_code"] = code;
+  save(true);
+  return code;
+}
+
+Json ResultLog::document() const {
+  const std::lock_guard lock(mutex_);
+  return document_;
+}
+
+void ResultLog::save(bool final) const {
+  const auto wanted = [&](const std::string& path) { return !path.empty() && (final || !is_stream(path)); };
+  if (wanted(json_path_)) replace_file(json_path_, to_text(document_, 1) + "\n");
+  if (wanted(junit_path_)) replace_file(junit_path_, to_junit(document_));
+}
+
+}  // namespace shardbench

@@ -1,0 +1,220 @@
+#include "bench/verify/judge.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "kernels/random.h"
+#include "runtime/bfloat16.h"
+
+namespace shardbench {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kExactBound = 1e-9;
+constexpr double kMultipleOfOneDevice = 4;
+// A tensor that is zero in theory is measured against this share of its kind's typical element.
+constexpr double kFloorShare = 0.1;
+// An update is a difference of stored weights, so it cannot be finer than their rounding.
+constexpr double kUpdateFloorShare = 1e-3;
+
+struct Limits {
+  double loss;
+  double gradient_norm;
+  double cap;  // on the error of one device
+};
+
+Limits limits_of(DType dtype) {
+  if (dtype == DType::F64) return {kExactBound, kExactBound, kExactBound};
+  return dtype == DType::F32 ? Limits{1e-5, 5e-5, 2e-4} : Limits{1e-2, 5e-2, 0.25};
+}
+
+bool is_scalar(Quantity quantity) { return quantity == Quantity::Loss || quantity == Quantity::GradientNorm; }
+
+double limit_of(DType dtype, Quantity quantity) {
+  const Limits limits = limits_of(dtype);
+  return quantity == Quantity::Loss           ? limits.loss
+         : quantity == Quantity::GradientNorm ? limits.gradient_norm
+                                              : limits.cap;
+}
+
+double sum_of_squares(const std::vector<double>& values) {
+  double total = 0;
+  for (const double value : values) total += value * value;
+  return total;
+}
+
+Deviation deviation(Quantity quantity, std::string name, const Observed& actual, const Observed& reference,
+                    double squared_scale) {
+  Deviation result{quantity, std::move(name), kInfinity, -1, actual.disagreement};
+  if (actual.values.size() != reference.values.size()) return result;  // no rank holds it
+  double total = 0;
+  double furthest = -1;
+  for (size_t i = 0; i < actual.values.size(); ++i) {
+    const double difference = actual.values[i] - reference.values[i];
+    const double square = std::isnan(difference) ? kInfinity : difference * difference;
+    total += square;
+    if (square <= furthest) continue;
+    furthest = square;
+    result.rank = actual.holders.empty() ? -1 : actual.holders[i];
+  }
+  result.error = total == 0 ? 0 : std::isfinite(squared_scale) ? std::sqrt(total / squared_scale) : kInfinity;
+  return result;
+}
+
+// Each tensor's squared norm, but not below the floor.
+std::vector<double> floored(const Parameters& parameters, std::vector<double> squares) {
+  double total = 0;
+  double elements = 0;
+  for (size_t i = 0; i < squares.size(); ++i) {
+    total += squares[i];
+    elements += static_cast<double>(parameters.all()[i].size());
+  }
+  for (size_t i = 0; i < squares.size(); ++i) {
+    const double typical = total / elements * static_cast<double>(parameters.all()[i].size());
+    squares[i] = std::max(squares[i], kFloorShare * kFloorShare * typical);
+  }
+  return squares;
+}
+
+double squared_update(const Parameter& parameter, const std::vector<double>& weights) {
+  double total = 0;
+  for (int64_t i = 0; i < std::ssize(weights); ++i) {
+    const double change =
+        weights[i] - random_element(parameter.initial, i / parameter.cols(), i % parameter.cols());
+    total += change * change;
+  }
+  return std::max(total, kUpdateFloorShare * kUpdateFloorShare * sum_of_squares(weights));
+}
+
+double median_error(const std::vector<Deviation>& deviations, Quantity quantity) {
+  std::vector<double> errors;
+  for (const Deviation& each : deviations) {
+    if (each.quantity == quantity) errors.push_back(each.error);
+  }
+  std::sort(errors.begin(), errors.end());
+  return errors.empty() ? 0 : errors[errors.size() / 2];
+}
+
+}  // namespace
+
+Job with_verification_settings(Job job) {
+  // The gradient's norm falls with the root of the batch. The limit stays well below it.
+  job.adam = {.learning_rate = 1e-2,
+              .epsilon = 1e-3,
+              .max_gradient_norm = 0.5 / std::sqrt(static_cast<double>(job.global_tokens()))};
+  job.keep_hidden = true;
+  job.routing.pinned =
+      job.dtype != DType::F64 && job.model.experts.count > 0 && job.routing.kind == RoutingKind::Learned;
+  return job;
+}
+
+std::vector<Deviation> compare(const Parameters& parameters, const Snapshot& actual,
+                               const Snapshot& reference) {
+  const auto count = static_cast<int>(parameters.all().size());
+  std::vector<double> gradient_scales;
+  std::vector<double> update_scales;
+  for (int i = 0; i < count; ++i) {
+    gradient_scales.push_back(sum_of_squares(reference.gradients[i].values));
+    update_scales.push_back(squared_update(parameters[i], reference.master_weights[i].values));
+  }
+  gradient_scales = floored(parameters, gradient_scales);
+  update_scales = floored(parameters, update_scales);
+
+  std::vector<Deviation> all;
+  const auto add_plain = [&](Quantity quantity, const char* name, Observed Snapshot::*which) {
+    all.push_back(deviation(quantity, name, actual.*which, reference.*which,
+                            sum_of_squares((reference.*which).values)));
+  };
+  add_plain(Quantity::Hidden, "hidden states", &Snapshot::hidden);
+  add_plain(Quantity::Loss, "loss", &Snapshot::loss);
+  for (int i = count - 1; i >= 0; --i) {
+    all.push_back(deviation(Quantity::Gradient, "gradient of " + parameters[i].name, actual.gradients[i],
+                            reference.gradients[i], gradient_scales[i]));
+  }
+  add_plain(Quantity::GradientNorm, "gradient norm", &Snapshot::gradient_norm);
+  for (int i = 0; i < count; ++i) {
+    all.push_back(deviation(Quantity::Update, "update of " + parameters[i].name, actual.master_weights[i],
+                            reference.master_weights[i], update_scales[i]));
+  }
+  return all;
+}
+
+double Judge::Worst::share() const {
+  return error == 0 ? 0 : std::isfinite(error) ? error / bound : kInfinity;
+}
+
+void Judge::hold(const char* who, int step, const Deviation& deviation, double bound,
+                 std::optional<Worst>& worst) {
+  const Worst candidate{deviation.name, step, deviation.error, bound};
+  if (!worst || candidate.share() > worst->share()) worst = candidate;
+  if (!deviation.disagreement.empty()) {
+    fail(fmt::format("step {}: the replicas of the {} differ: {}", step, deviation.name,
+                     deviation.disagreement));
+  }
+  if (candidate.share() <= 1) return;
+  fail(fmt::format("step {}: {}{} is off by {:.3g}, and the bound is {:.3g}{}", step, who, deviation.name,
+                   deviation.error, bound,
+                   deviation.rank < 0 ? "" : fmt::format("; furthest on rank {}", deviation.rank)));
+}
+
+void Judge::check_single_device(int step, const std::vector<Deviation>& single) {
+  for (const Deviation& each : single)
+    hold("on one device alone, the ", step, each, limit_of(dtype_, each.quantity), worst_single_);
+}
+
+void Judge::check_layout(int step, const std::vector<Deviation>& actual,
+                         const std::vector<Deviation>& single) {
+  // A small tensor's error can be small by luck, so none is held tighter than the median of its kind.
+  const double typical_gradient = median_error(single, Quantity::Gradient);
+  const double typical_update = median_error(single, Quantity::Update);
+  for (size_t i = 0; i < actual.size(); ++i) {
+    const Quantity quantity = actual[i].quantity;
+    double bound = limit_of(dtype_, quantity);
+    if (dtype_ != DType::F64 && !is_scalar(quantity)) {
+      const double typical = quantity == Quantity::Gradient ? typical_gradient
+                             : quantity == Quantity::Update ? typical_update
+                                                            : 0;
+      bound = kMultipleOfOneDevice * std::min(bound, std::max(single.at(i).error, typical));
+    }
+    hold("the ", step, actual[i], bound, worst_layout_);
+  }
+}
+
+void Judge::check_working_weights(const Parameters& parameters, const Snapshot& snapshot) {
+  for (size_t i = 0; i < parameters.all().size(); ++i) {
+    const std::string& name = parameters.all()[i].name;
+    const Observed& working = snapshot.working_weights.at(i);
+    if (!working.disagreement.empty())
+      fail(fmt::format("the replicas of {} differ: {}", name, working.disagreement));
+    const auto rounded = [&](double master, double weight) {
+      return weight ==
+             (dtype_ == DType::BF16 ? static_cast<float>(Bfloat16(static_cast<float>(master))) : master);
+    };
+    if (!std::ranges::equal(snapshot.master_weights[i].values, working.values, rounded)) {
+      fail(fmt::format("after the last step, {} is not its master copy", name));
+    }
+  }
+}
+
+void Judge::fail(const std::string& reason) {
+  if (reason_.empty()) reason_ = reason;
+}
+
+Json Judge::verdict() const {
+  const bool single_failed = worst_single_ && worst_single_->share() > 1;
+  const Worst worst = (worst_layout_ && !single_failed ? worst_layout_ : worst_single_).value();
+  Json verdict{{"status", reason_.empty() ? "pass" : "fail"},
+               {"worst_tensor", worst.name},
+               {"worst_step", worst.step},
+               {"worst_error", worst.error},
+               {"bound", worst.bound},
+               {"bound_used", worst.share()}};
+  if (worst_single_) verdict["cap_used"] = worst_single_->share();
+  if (!reason_.empty()) verdict["reason"] = reason_;
+  return verdict;
+}
+
+}  // namespace shardbench
