@@ -1,0 +1,194 @@
+// The life of an NCCL communicator: joining, connecting, errors and the end.
+#include "tests/standin/communicator.h"
+
+#include <cstring>
+#include <sstream>
+
+#include "runtime/backoff.h"
+#include "tests/standin/devices.h"
+#include "tests/standin/rules.h"
+#include "tests/standin/streams.h"
+#include "tests/standin/transport.h"
+
+namespace standin {
+namespace {
+
+struct UniqueId {
+  int creator;
+  int number;
+};
+
+struct Member {
+  int world_rank, rank, size, version, gpu;
+  size_t host;
+};
+
+struct LastError {
+  const char* text = "";
+};
+
+int world_rank() {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return rank;
+}
+
+// The id's creator collects the members and tells them of each other.
+std::vector<Member> meet(const Member& self, int creator, int tag) {
+  std::vector<Member> members(self.size, self);
+  const auto all_bytes = static_cast<int>(members.size() * sizeof(Member));
+  std::vector<MPI_Request> requests;
+  if (self.world_rank == creator) {
+    for (Member& other : std::span(members).subspan(1)) {
+      MPI_Irecv(&other, sizeof(Member), MPI_BYTE, MPI_ANY_SOURCE, tag, MPI_COMM_WORLD,
+                &requests.emplace_back());
+    }
+    block_host_on(requests);
+    for (const Member& other : std::span(members).subspan(1)) {
+      MPI_Isend(members.data(), all_bytes, MPI_BYTE, other.world_rank, tag, MPI_COMM_WORLD,
+                &requests.emplace_back());
+    }
+  } else {
+    MPI_Isend(&self, sizeof(Member), MPI_BYTE, creator, tag, MPI_COMM_WORLD, &requests.emplace_back());
+    MPI_Irecv(members.data(), all_bytes, MPI_BYTE, creator, tag, MPI_COMM_WORLD, &requests.emplace_back());
+  }
+  block_host_on(requests);
+  return members;
+}
+
+ncclResult_t join(ncclComm& comm, int size, int creator) {
+  const auto& settings = the<NcclSettings>();
+  const Member self{world_rank(), comm.rank, size, settings.version, current_gpu(), settings.host};
+  comm.world_ranks.assign(size, -1);
+  std::set<std::pair<size_t, int>> gpus;
+  for (const Member& member : meet(self, creator, comm.tag(ncclComm::Purpose::Join))) {
+    require(member.size == size && member.version == self.version && comm.world_ranks[member.rank] < 0,
+            "members need the same size and NCCL version, and different ranks");
+    comm.world_ranks[member.rank] = member.world_rank;
+    gpus.emplace(member.host, member.gpu);
+  }
+  serve_peers_in_background(peer_waits);
+  if (std::ssize(gpus) == size) return ncclSuccess;
+  the<LastError>().text = "Duplicate GPU detected";
+  return ncclInvalidUsage;
+}
+
+}  // namespace
+
+NcclSettings::NcclSettings()
+    : version(std::stoi(setting("SHARDBENCH_STANDIN_NCCL_VERSION", std::to_string(NCCL_VERSION_CODE)))),
+      blocking(setting("NCCL_COMM_BLOCKING") != "0"),
+      orders_launches(version >= NCCL_VERSION(2, 26, 0) && setting("NCCL_LAUNCH_ORDER_IMPLICIT") == "1"),
+      host(std::hash<std::string>()(setting("NCCL_HOSTID"))) {
+  std::istringstream failure(setting("SHARDBENCH_STANDIN_NCCL_FAILURE", "-1:0"));
+  (failure >> failing_rank).ignore() >> operations_before_failure;
+}
+
+}  // namespace standin
+
+using namespace standin;
+
+int ncclComm::tag(Purpose purpose) const {
+  constexpr int kPurposes = static_cast<int>(Purpose::Join) + 1;
+  constexpr int kIds = 6007;  // keeps tags within what every MPI allows
+  return kFirstFreeTag + id % kIds * kPurposes + static_cast<int>(purpose);
+}
+
+void ncclComm::check_usable() const {
+  require(!submitted_, "a communicator was used while its last call was still in progress");
+  require(!finalized, "a communicator was used after it was finalized");
+  require(issuing_thread == std::this_thread::get_id(), "only one thread may issue to a communicator");
+}
+
+void ncclComm::connect(const std::vector<Handshake>& handshakes) {
+  std::vector<MPI_Request> requests;
+  for (const auto& [purpose, member] : handshakes) {
+    if (!connected_.emplace(purpose, member).second) continue;
+    Purpose answer = purpose;
+    if (purpose == Purpose::Send) answer = Purpose::Receive;
+    if (purpose == Purpose::Receive) answer = Purpose::Send;
+    const int peer = world_ranks[member];
+    MPI_Isend(nullptr, 0, MPI_BYTE, peer, tag(purpose), MPI_COMM_WORLD, &requests.emplace_back());
+    MPI_Irecv(nullptr, 0, MPI_BYTE, peer, tag(answer), MPI_COMM_WORLD, &requests.emplace_back());
+  }
+  block_host_on(requests);
+}
+
+void ncclComm::connect_all(Purpose purpose) {
+  std::vector<Handshake> handshakes(size());
+  for (int member = 0; member < size(); ++member) handshakes[member] = {purpose, member};
+  connect(handshakes);
+}
+
+ncclResult_t ncclComm::submit(std::function<ncclResult_t()> call) {
+  if (the<NcclSettings>().blocking) return call();
+  submitted_ = std::move(call);
+  polls_left_ = 2;
+  return ncclInProgress;
+}
+
+ncclResult_t ncclComm::poll() {
+  if (submitted_ && polls_left_-- > 0) return ncclInProgress;
+  const ncclResult_t result = submitted_ ? std::exchange(submitted_, nullptr)() : ncclSuccess;
+  if (error == ncclSuccess) error = result;
+  return error;
+}
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the vendor's names are in another style
+ncclResult_t ncclGetVersion(int* version) {
+  *version = the<NcclSettings>().version;
+  return ncclSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclInvalidUsage ? "invalid usage" : "a network failure planted by the stand-in";
+}
+
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return the<LastError>().text; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  static int made = 0;
+  int world = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &world);
+  const UniqueId unique{world_rank(), made++ * world + world_rank() + 1};
+  std::memcpy(id->internal, &unique, sizeof(unique));
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* handle, int size, ncclUniqueId id, int rank) {
+  const HostCall call;
+  UniqueId unique{};
+  std::memcpy(&unique, id.internal, sizeof(unique));
+  require(unique.number > 0 && rank >= 0 && rank < size,
+          "a communicator needs a unique id and a rank within it");
+  ncclComm* comm = *handle = new ncclComm();
+  comm->id = unique.number;
+  comm->rank = rank;
+  return comm->submit([=] { return join(*comm, size, unique.creator); });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  const HostCall call;
+  *state = comm->poll();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  const HostCall call;
+  comm->check_usable();
+  return comm->submit([comm] {
+    for (const shardbench::Backoff backoff; communication_in_flight(); backoff.pause())
+      advance_communication();
+    comm->finalized = true;
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  const HostCall call;
+  require(comm->finalized, "a communicator was destroyed before it was finalized");
+  comm->connect_all(ncclComm::Purpose::Destroy);
+  delete comm;
+  return ncclSuccess;
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,68 @@
+// Included ahead of every .cu file, so that a host compiler accepts it and its kernels run on the stand-in.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <type_traits>
+
+// NOLINTBEGIN(*-non-const-global-variables): CUDA's built-in variables
+inline uint3 threadIdx;
+inline uint3 blockIdx;
+inline dim3 blockDim;
+inline dim3 gridDim;
+// NOLINTEND(*-non-const-global-variables)
+
+namespace standin {
+
+void launch_threads(const cudaLaunchConfig_t& config, std::function<void()> thread);
+void wait_for_block();
+unsigned own_lane();
+// Waits for the lanes of `mask`, and returns what lane `source` passed.
+std::uint64_t exchange_in_warp(unsigned mask, std::uint64_t bits, unsigned source);
+
+template <class... Parameters>
+cudaError_t launch_kernel(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                          std::type_identity_t<Parameters>... arguments) {
+  static_assert((std::is_trivially_copyable_v<Parameters> && ...), "kernel arguments are copied as bytes");
+  static_assert((sizeof(Parameters) + ... + 0) <= 4096, "kernel arguments are limited to 4 KiB");
+  launch_threads(*config, [=] { kernel(arguments...); });
+  return cudaSuccess;
+}
+
+}  // namespace standin
+
+#define cudaLaunchKernelEx ::standin::launch_kernel
+#undef __launch_bounds__
+#define __launch_bounds__(...)
+// Blocks run one at a time, so one copy serves them all.
+#undef __shared__
+#define __shared__ static
+
+inline void __syncthreads() { standin::wait_for_block(); }
+inline void __syncwarp(unsigned mask = ~0U) { standin::exchange_in_warp(mask, 0, standin::own_lane()); }
+
+template <class Value>
+Value __shfl_sync(unsigned mask, Value value, int source) {
+  static_assert(std::is_arithmetic_v<Value> && sizeof(Value) <= sizeof(std::uint64_t));
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(value));
+  bits = standin::exchange_in_warp(mask, bits, source);
+  std::memcpy(&value, &bits, sizeof(value));
+  return value;
+}
+
+template <class Value>
+Value __shfl_xor_sync(unsigned mask, Value value, int distance) {
+  return __shfl_sync(mask, value, static_cast<int>(standin::own_lane()) ^ distance);
+}
+
+// Threads switch only at barriers and shuffles, so every plain operation is atomic.
+template <class Value>
+Value atomicAdd(Value* total, std::type_identity_t<Value> term) {
+  const Value before = *total;
+  *total = before + term;
+  return before;
+}

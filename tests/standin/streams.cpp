@@ -1,0 +1,219 @@
+#include "tests/standin/streams.h"
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <memory>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "runtime/backoff.h"
+#include "tests/standin/memory.h"
+#include "tests/standin/rules.h"
+
+namespace standin {
+
+struct Task {
+  std::array<std::shared_ptr<Task>, 2> after;
+  std::function<bool()> poll;
+  // The number of the latest communication that this task is or follows.
+  int64_t communication = 0;
+  bool started = false;
+  bool done = false;
+};
+
+}  // namespace standin
+
+struct CUstream_st {
+  std::shared_ptr<standin::Task> last = std::make_shared<standin::Task>(standin::Task{.done = true});
+  bool destroyed = false;
+};
+
+struct CUevent_st {
+  std::shared_ptr<standin::Task> task;
+  bool queried = false;
+};
+
+namespace standin {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct Queues {
+  std::mutex mutex;
+  int64_t host_calls = 0;
+  std::deque<CUstream_st> streams;
+  std::deque<std::shared_ptr<Task>> communication;  // unfinished, oldest first
+  int64_t communications_issued = 0;
+  // From the task that is wanted down to the one that runs next; kept so that polling is cheap.
+  std::vector<std::shared_ptr<Task>> path;
+  shardbench::Backoff since_last_task;
+};
+
+CUstream_st& checked(cudaStream_t stream) {
+  require(stream != nullptr && !stream->destroyed, "work on the default stream or a destroyed one");
+  return *stream;
+}
+
+Task& append(cudaStream_t stream, std::function<bool()> poll, const std::shared_ptr<Task>& also_after = {}) {
+  std::shared_ptr<Task>& last = checked(stream).last;
+  last = std::make_shared<Task>(Task{{last, also_after}, std::move(poll), last->communication});
+  if (also_after) {
+    last->communication = std::max(last->communication, also_after->communication);
+    if (next_random() % 2 == 0) std::swap(last->after[0], last->after[1]);
+  }
+  return *last;
+}
+
+// Stops early at communication that waits for a peer, and after a while so that the host sees progress.
+void advance(const std::shared_ptr<Task>& wanted) {
+  auto& queues = the<Queues>();
+  auto& path = queues.path;
+  if (path.empty() || path.front() != wanted) path = {wanted};
+  for (const shardbench::Backoff clock; !path.empty() && clock.elapsed() < 50ms;) {
+    Task& task = *path.back();
+    const auto* const first = std::find_if(task.after.begin(), task.after.end(),
+                                           [](const auto& other) { return other && !other->done; });
+    if (first != task.after.end()) {
+      path.push_back(*first);
+      continue;
+    }
+    task.started = true;
+    if (task.poll && !task.poll()) return;
+    task = {.communication = task.communication, .done = true};
+    if (communication_in_flight() && queues.communication.front()->done) queues.communication.pop_front();
+    queues.since_last_task = {};
+    path.pop_back();
+  }
+}
+
+[[noreturn]] void serve_peers(const std::function<bool()>& peer_waits) {
+  auto& queues = the<Queues>();
+  int64_t calls_seen = 0;
+  for (bool serving = false;;) {
+    std::this_thread::sleep_for(serving ? 100us : 5ms);
+    const std::lock_guard lock(queues.mutex);
+    const bool host_away = std::exchange(calls_seen, queues.host_calls) == queues.host_calls;
+    // A violation thrown on this thread would reach no test.
+    serving = host_away && communication_in_flight() && !violations_throw() &&
+              (queues.communication.front()->started || peer_waits());
+    if (serving) advance_communication();
+    close_device_memory();
+  }
+}
+
+}  // namespace
+
+HostCall::HostCall() : lock_(the<Queues>().mutex) { ++the<Queues>().host_calls; }
+HostCall::~HostCall() { close_device_memory(); }
+
+void enqueue(cudaStream_t stream, std::function<void()> work) {
+  append(stream, [work = std::move(work)] {
+    open_device_memory();
+    work();
+    return true;
+  });
+}
+
+void enqueue_communication(cudaStream_t stream, std::function<bool()> poll) {
+  auto& queues = the<Queues>();
+  // Which tasks are finished depends on timing, so the same number is drawn either way.
+  const auto previous = communication_in_flight() ? queues.communication.back() : checked(stream).last;
+  append(stream, std::move(poll), previous).communication = ++queues.communications_issued;
+  queues.communication.push_back(stream->last);
+}
+
+bool communication_in_flight() { return !the<Queues>().communication.empty(); }
+
+bool follows_all_communication(cudaStream_t stream) {
+  return !communication_in_flight() ||
+         checked(stream).last->communication == the<Queues>().communications_issued;
+}
+
+void advance_communication() {
+  if (communication_in_flight()) advance(std::shared_ptr(the<Queues>().communication.front()));
+}
+
+void serve_peers_in_background(std::function<bool()> peer_waits) {
+  static std::once_flag once;
+  std::call_once(once, [&] { std::thread(serve_peers, std::move(peer_waits)).detach(); });
+}
+
+void wait_for_device() {
+  require(!communication_in_flight(),
+          "a device-wide wait or a free with communication in flight can deadlock");
+  for (const CUstream_st& stream : the<Queues>().streams) {
+    while (!stream.last->done) advance(stream.last);
+  }
+}
+
+}  // namespace standin
+
+using namespace standin;
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the vendor's names are in another style
+cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
+  *lowest = 0;
+  *highest = -5;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+  const HostCall call;
+  require(flags == cudaStreamNonBlocking, "only non-blocking streams are implemented");
+  *stream = &the<Queues>().streams.emplace_back();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const HostCall call;
+  checked(stream).destroyed = true;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  const HostCall call;
+  require(event->task != nullptr, "a wait for an event that was never recorded orders nothing");
+  append(stream, nullptr, event->task);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  *event = new CUevent_st();
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  const HostCall call;
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const HostCall call;
+  *event = {checked(stream).last};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const HostCall call;
+  require(event->task != nullptr, "a wait for an event that was never recorded orders nothing");
+  // The first query runs nothing, so that one query cannot pass for a wait.
+  if (!event->task->done && std::exchange(event->queried, true)) {
+    advance(event->task);
+    if (!event->task->done) the<Queues>().since_last_task.pause();
+  }
+  return event->task->done ? cudaSuccess : cudaErrorNotReady;
+}
+
+// Drops all queued work, which lets the stand-in's own tests go on after a violation.
+cudaError_t cudaDeviceReset() {
+  const HostCall call;
+  auto& queues = the<Queues>();
+  for (CUstream_st& stream : queues.streams) stream.last = CUstream_st().last;
+  queues.communication.clear();
+  queues.path.clear();
+  return cudaSuccess;
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
