@@ -1,0 +1,5 @@
+find_package(GTest REQUIRED)
+add_subdirectory(backend)
+if(SHARDBENCH_WITH_CUDA)
+  add_subdirectory(standin)
+endif()

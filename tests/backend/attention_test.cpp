@@ -1,0 +1,184 @@
+#include <cmath>
+
+#include "runtime/error.h"
+#include "tests/backend/trial.h"
+
+namespace shardbench::test {
+namespace {
+
+struct Case {
+  int64_t batch, queries, keys, heads, kv_heads, dim;
+  bool causal;
+  // Added to the scores of keys from `kStepAt` on, so that tiles differ vastly in their log-sum-exps.
+  double step = 0;
+};
+
+constexpr int64_t kStepAt = 512;
+
+// A result, and the sum of the absolute values of its terms, which is what rounding errors scale with.
+struct Sums {
+  explicit Sums(const View& shape) : cols(shape.cols()), value(shape.size()), magnitude(shape.size()) {}
+
+  void add(int64_t index, double term, double size) {
+    value[index] += term;
+    magnitude[index] += size;
+  }
+
+  // `error` is relative to the magnitude of each element.
+  void check(const Trial& trial, const View& result, int64_t first_row, double error) const {
+    for (int64_t i = 0; i < result.size() && !testing::Test::HasFailure(); ++i) {
+      const int64_t index = first_row * cols + i;
+      SCOPED_TRACE(i);
+      trial.expect_within(result.row_range(i / cols, 1).col_range(i % cols, 1), constant(value[index]),
+                          error * magnitude[index] + 1e-30);  // less than that may underflow in fp32
+    }
+  }
+
+  int64_t cols;
+  std::vector<double> value, magnitude;
+};
+
+// Inputs, and softmax(q k' / sqrt(dim)) v with its gradients, one query at a time.
+struct Attention {
+  Attention(Trial& trial, const Case& of)
+      : size(of),
+        q(trial.matrix(Kernel::type(), of.batch * of.queries, of.heads * of.dim,
+                       with_first_element(constant(1)))),
+        k(trial.matrix(Kernel::type(), of.batch * of.keys, of.kv_heads * of.dim,
+                       with_first_element([&](int64_t r, int64_t) {
+                         return r % of.keys >= kStepAt ? of.step * std::sqrt(of.dim) : 0;
+                       }))),
+        v(trial.matrix(Kernel::type(), k.rows(), k.cols())),
+        grad_out(trial.matrix(Kernel::type(), q.rows(), q.cols())) {
+    for (int64_t row = 0; row < q.rows(); ++row) {
+      for (int64_t head = 0; head < of.heads; ++head) attend(row, head);
+    }
+  }
+
+  Formula with_first_element(const Formula& first) const {
+    return [this, first, draw = uniform(-2, 2)](int64_t r, int64_t c) {
+      return size.step != 0 && c % size.dim == 0 ? first(r, c) : draw(r, c);
+    };
+  }
+
+  void attend(int64_t row, int64_t head) {
+    const int64_t dim = size.dim;
+    const double scale = 1 / std::sqrt(dim);
+    const int64_t visible = size.causal ? row % size.queries + 1 : size.keys;
+    const int64_t query = row * q.cols() + head * dim;
+    const auto key = [&](int64_t j) {
+      return (row / size.queries * size.keys + j) * k.cols() + head / (size.heads / size.kv_heads) * dim;
+    };
+    std::vector<double> weights(visible);
+    std::vector<double> grad_weights(visible);
+    for (int64_t j = 0; j < visible; ++j) {
+      for (int64_t d = 0; d < dim; ++d) {
+        weights[j] += scale * q[query + d] * k[key(j) + d];
+        grad_weights[j] += grad_out[query + d] * v[key(j) + d];
+      }
+    }
+    log_sum_exp.push_back(log_sum_exp_over(visible, [&](int64_t j) { return weights[j]; }));
+    for (double& weight : weights) weight = std::exp(weight - log_sum_exp.back());
+    const double mean = sum_over(visible, [&](int64_t j) { return weights[j] * grad_weights[j]; });
+    // No element of v is above 1, so this bounds the two terms whose difference is a score's gradient.
+    const double largest = sum_over(dim, [&](int64_t d) { return std::abs(grad_out[query + d]); });
+    for (int64_t j = 0; j < visible; ++j) {
+      const double grad_score = scale * weights[j] * (grad_weights[j] - mean);
+      const double grad_size = scale * weights[j] * (std::abs(grad_weights[j] - mean) + largest / 2);
+      for (int64_t d = 0, i = query, n = key(j); d < dim; ++d, ++i, ++n) {
+        out.add(i, weights[j] * v[n], weights[j] * std::abs(v[n]));
+        grad_v.add(n, weights[j] * grad_out[i], weights[j] * std::abs(grad_out[i]));
+        grad_q.add(i, grad_score * k[n], grad_size * std::abs(k[n]));
+        grad_k.add(n, grad_score * q[i], grad_size * std::abs(q[i]));
+      }
+    }
+  }
+
+  AttentionShape shape() const { return {size.batch, size.dim, size.causal}; }
+  double score_magnitude() const { return 8 + std::abs(size.step); }
+  // A score's rounding becomes a relative error of its weight, and weights may be rounded to the type.
+  double error() const {
+    return 16 * rounding_of(Kernel::accumulator()) * score_magnitude() + rounding_of(Kernel::type());
+  }
+  Formula log_sum_exps() const {
+    return [this](int64_t r, int64_t head) { return log_sum_exp[r * size.heads + head]; };
+  }
+
+  Case size;
+  Array q, k, v, grad_out;
+  Sums out{q}, grad_q{q}, grad_k{k}, grad_v{k};
+  std::vector<double> log_sum_exp;
+};
+
+// Runs the backward pass for a block of the keys, checks their gradients, and returns the queries'.
+View run_backward(Trial& trial, const Attention& in, int64_t first_key, int64_t keys) {
+  const int64_t rows = in.q.rows();
+  const int64_t cols = in.q.cols();
+  const AttentionBackward call{
+      .shape = in.shape(),
+      .q = in.q,
+      .k = in.k.row_range(first_key, keys),
+      .v = in.v.row_range(first_key, keys),
+      .out = trial.matrix(Kernel::type(), rows, cols,
+                          [&](int64_t r, int64_t c) { return in.out.value[r * cols + c]; }),
+      .log_sum_exp = trial.matrix(Kernel::accumulator(), rows, in.size.heads, in.log_sum_exps()),
+      .grad_out = in.grad_out,
+      .workspace = trial.workspace(Kernel::accumulator(), rows * (cols + in.size.heads)),
+      .grad_q = trial.matrix(WideKernel::wide(), rows, cols),
+      .grad_k = trial.matrix(WideKernel::wide(), keys, in.k.cols()),
+      .grad_v = trial.matrix(WideKernel::wide(), keys, in.k.cols())};
+  trial.run(call);
+  in.grad_k.check(trial, call.grad_k, first_key, in.error());
+  in.grad_v.check(trial, call.grad_v, first_key, in.error());
+  return call.grad_q;
+}
+
+void test_attention(const Case& size, Layout layout) {
+  SCOPED_TRACE(
+      fmt::format("{} x {} queries, {} keys, {} heads", size.batch, size.queries, size.keys, size.heads));
+  Trial trial(layout);
+  const Attention in(trial, size);
+  const Array out = trial.matrix(WideKernel::wide(), in.q.rows(), in.q.cols());
+  const Array log_sum_exp = trial.matrix(Kernel::accumulator(), in.q.rows(), size.heads);
+  trial.run(AttentionForward{in.shape(), in.q, in.k, in.v, out, log_sum_exp});
+  trial.expect(log_sum_exp, in.log_sum_exps(), in.score_magnitude());
+  in.out.check(trial, out, 0, in.error());
+  in.grad_q.check(trial, run_backward(trial, in, 0, in.k.rows()), 0, in.error());
+}
+
+TEST_P(WideKernel, AttentionInOneTile) {
+  for (const Layout layout : {Layout::Aligned, Layout::Awkward}) {
+    for (const Case& size :
+         {Case{1, 0, 0, 2, 1, 4, true}, Case{1, 1, 1, 1, 1, 1, true}, Case{2, 31, 31, 6, 2, 8, true},
+          Case{3, 33, 33, 2, 2, 5, false}, Case{2, 7, 33, 4, 1, 33, false}, Case{2, 33, 1, 6, 3, 2, false}}) {
+      test_attention(size, layout);
+    }
+  }
+}
+
+// Tiles have 128 rows on the CPU, and on a GPU 512, or fewer when there are many heads.
+TEST_P(WideKernel, AttentionOverSeveralTiles) {
+  for (const Case& size : {Case{1, 515, 515, 2, 1, 3, true}, Case{2, 5, 1030, 4, 2, 4, false},
+                           Case{2, 515, 3, 2, 1, 4, false}, Case{1, 3, 300, 40, 2, 2, false}}) {
+    test_attention(size, Layout::Awkward);
+  }
+}
+
+TEST_P(WideKernel, AttentionWithLogSumExpsFarApart) {
+  for (const double step : {800.0, -800.0})
+    test_attention({1, 4, 600, 2, 1, 4, false, step}, Layout::Awkward);
+}
+
+TEST_P(WideKernel, AttentionBackwardForOneBlockOfKeys) {
+  Trial trial;
+  const Attention in(trial, {1, 9, 40, 4, 2, 6, false});
+  const View first = run_backward(trial, in, 0, 33);
+  const View second = run_backward(trial, in, 33, 7);
+  const Array total = trial.matrix(DType::F64, first.rows(), first.cols(), [&](int64_t r, int64_t c) {
+    return trial.value(first, r, c) + trial.value(second, r, c);
+  });
+  in.grad_q.check(trial, total, 0, in.error() + rounding_of(wide()));
+}
+
+}  // namespace
+}  // namespace shardbench::test
