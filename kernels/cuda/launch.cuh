@@ -62,7 +62,10 @@ __device__ Value combine_in_block(Value value, const Combine& combine) {
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(0xffffffffU, value, distance));
   }
-  if (blockDim.x == kWarpSize) return value;
+  if (blockDim.x == kWarpSize) {
+    __syncwarp();  // callers rely on a reduction to order memory accesses, and a shuffle does not
+    return value;
+  }
   __shared__ Value of_warp[kLargestBlock / kWarpSize];  // NOLINT(*-avoid-c-arrays)
   if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = value;
   __syncthreads();
