@@ -35,6 +35,8 @@ struct Memory {
   std::vector<Allocation> device;
   std::vector<Allocation> host;
   bool open = false;
+  // A protection key opens all memory in one instruction. Without one, mprotect visits every page.
+  int key = setting("SHARDBENCH_STANDIN_PKEYS") == "0" ? -1 : pkey_alloc(0, PKEY_DISABLE_ACCESS);
   int poison_file = -1;
   struct sigaction previous_handler {};
 };
@@ -70,7 +72,7 @@ void prepare(Memory& memory) {
 }
 
 // Pages are copy-on-write views of one file of poison, so those that are never written cost nothing.
-void* allocate(std::vector<Allocation>& allocations, size_t bytes, int protection) {
+void* allocate(std::vector<Allocation>& allocations, size_t bytes) {
   require(!communication_in_flight(), "an allocation with communication in flight can deadlock");
   auto& memory = the<Memory>();
   if (memory.poison_file < 0) prepare(memory);
@@ -82,7 +84,8 @@ void* allocate(std::vector<Allocation>& allocations, size_t bytes, int protectio
   const size_t length = shardbench::round_up(bytes, sysconf(_SC_PAGESIZE));
   std::byte* pages = map(nullptr, length + 2 * kGuardBytes, PROT_NONE, MAP_ANONYMOUS, -1) + kGuardBytes;
   for (size_t first = 0; first < length; first += kPoisonBytes) {
-    map(pages + first, std::min(kPoisonBytes, length - first), protection, MAP_FIXED, memory.poison_file);
+    map(pages + first, std::min(kPoisonBytes, length - first), PROT_READ | PROT_WRITE, MAP_FIXED,
+        memory.poison_file);
   }
   std::byte* start = pages + length - shardbench::round_up(bytes, kAlignment);
   allocations.push_back({{start, bytes}, pages, length});
@@ -106,13 +109,20 @@ void release(std::vector<Allocation>& allocations, const void* start) {
   require(intact, "a write just outside an allocation");
 }
 
+void protect(const Allocation& allocation) {
+  const auto& memory = the<Memory>();
+  const int access = memory.open || memory.key >= 0 ? PROT_READ | PROT_WRITE : PROT_NONE;
+  require(pkey_mprotect(allocation.pages, allocation.page_bytes, access, memory.key) == 0, "mprotect failed");
+}
+
 void set_open(bool open) {
   auto& memory = the<Memory>();
   if (memory.open == open) return;
   memory.open = open;
-  for (const Allocation& allocation : memory.device) {
-    require(mprotect(allocation.pages, allocation.page_bytes, open ? PROT_READ | PROT_WRITE : PROT_NONE) == 0,
-            "mprotect failed");
+  if (memory.key >= 0) {
+    require(pkey_set(memory.key, open ? 0 : PKEY_DISABLE_ACCESS) == 0, "pkey_set failed");
+  } else {
+    for (const Allocation& allocation : memory.device) protect(allocation);
   }
 }
 
@@ -137,13 +147,14 @@ using namespace standin;
 cudaError_t cudaMalloc(void** start, size_t bytes) {
   const HostCall call;
   if (bytes > free_bytes()) return cudaErrorMemoryAllocation;
-  *start = allocate(the<Memory>().device, bytes, PROT_NONE);
+  *start = allocate(the<Memory>().device, bytes);
+  protect(the<Memory>().device.back());
   return cudaSuccess;
 }
 
 cudaError_t cudaMallocHost(void** start, size_t bytes) {
   const HostCall call;
-  *start = allocate(the<Memory>().host, bytes, PROT_READ | PROT_WRITE);
+  *start = allocate(the<Memory>().host, bytes);
   return cudaSuccess;
 }
 

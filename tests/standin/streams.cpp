@@ -32,7 +32,7 @@ struct CUstream_st {
 
 struct CUevent_st {
   std::shared_ptr<standin::Task> task;
-  bool queried = false;
+  bool ignores_a_query = false;
 };
 
 namespace standin {
@@ -192,15 +192,16 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const HostCall call;
-  *event = {checked(stream).last};
+  // So that one query cannot pass for a wait. Not always, because the caller then gives up its core.
+  constexpr int kOneIn = 16;
+  *event = {checked(stream).last, next_random() % kOneIn == 0};
   return cudaSuccess;
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const HostCall call;
   require(event->task != nullptr, "a wait for an event that was never recorded orders nothing");
-  // The first query runs nothing, so that one query cannot pass for a wait.
-  if (!event->task->done && std::exchange(event->queried, true)) {
+  if (!event->task->done && !std::exchange(event->ignores_a_query, false)) {
     advance(event->task);
     if (!event->task->done) the<Queues>().since_last_task.pause();
   }

@@ -5,6 +5,8 @@ set_target_properties(standin-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJEC
 
 set(program $<TARGET_FILE:standin-tests>)
 add_test(NAME standin.cuda COMMAND standin-tests --gtest_filter=Cuda*:CublasLt.*)
+add_test(NAME standin.cuda_without_pkeys COMMAND standin-tests --gtest_filter=Cuda*)
+set_tests_properties(standin.cuda_without_pkeys PROPERTIES ENVIRONMENT SHARDBENCH_STANDIN_PKEYS=0)
 add_mpi_test(standin.nccl 2 COMMAND ${program} --gtest_filter=Nccl.* ENVIRONMENT NCCL_LAUNCH_ORDER_IMPLICIT=0)
 add_mpi_test(standin.nonblocking_nccl 2 COMMAND ${program} --gtest_filter=NonblockingNccl.*
              ENVIRONMENT NCCL_COMM_BLOCKING=0)

@@ -75,10 +75,18 @@ TEST_F(Cuda, CopiesAreChecked) {
 TEST_F(Cuda, WorkRunsOnlyWhenItIsWaitedFor) {
   write(x, {1});
   cudaMemsetAsync(x, 0, 4, other_stream);
-  EXPECT_EQ(cudaEventQuery(record(other_stream)), cudaErrorNotReady);
   EXPECT_EQ(read(x, 1), Floats{1});
   cudaStreamWaitEvent(stream, record(other_stream));
   EXPECT_EQ(read(x, 1), Floats{0});
+}
+
+TEST_F(Cuda, OneQueryIsNotAWait) {
+  int unfinished = 0;
+  for (int round = 0; round < 400; ++round) {
+    cudaMemsetAsync(x, 0, 4, stream);
+    if (cudaEventQuery(record(stream)) == cudaErrorNotReady) ++unfinished;
+  }
+  EXPECT_GT(unfinished, 0);
 }
 
 TEST_F(Cuda, AnUploadReadsItsSourceLate) {
