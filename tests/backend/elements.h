@@ -12,20 +12,11 @@ namespace shardbench::test {
 // Calls body(Stored(), Via()): conversions to and from double pass through the second type.
 template <class Body>
 auto with_element(DType type, const Body& body) {
-  switch (type) {
-    case DType::F64:
-      return body(double(), double());
-    case DType::F32:
-      return body(float(), float());
-    case DType::BF16:
-      return body(Bfloat16(), float());
-    case DType::I64:
-      return body(std::int64_t(), double());
-    case DType::I32:
-      return body(std::int32_t(), double());
-    case DType::U8:
-      break;
-  }
+  if (type == DType::F64) return body(double(), double());
+  if (type == DType::F32) return body(float(), float());
+  if (type == DType::BF16) return body(Bfloat16(), float());
+  if (type == DType::I64) return body(std::int64_t(), double());
+  if (type == DType::I32) return body(std::int32_t(), double());
   return body(std::uint8_t(), double());
 }
 

@@ -20,12 +20,13 @@ testing::AssertionResult breaks(const std::string& words, const std::function<vo
 
 // Two streams and two buffers, used through the vendor's API alone.
 class RawCuda : public testing::Test {
+ public:
+  RawCuda();
+  ~RawCuda() override;
+
  protected:
   static constexpr size_t kCount = 1024;
   static constexpr size_t kBytes = kCount * sizeof(float);
-
-  RawCuda();
-  ~RawCuda() override;
 
   cudaEvent_t record(cudaStream_t on);
   void finish(cudaStream_t on);
