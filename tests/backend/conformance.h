@@ -13,12 +13,12 @@
 
 namespace shardbench::test {
 
-// A runtime and a communicator of all ranks. Every test must hold for any number of them.
+// A runtime and a communicator of all ranks. Every test holds for up to nine of them.
 class Conformance : public testing::Test {
  protected:
   using Sequence = std::function<double(int64_t index)>;
 
-  // Whole numbers, different on each rank, whose sums over a few ranks are exact in every type.
+  // Whole numbers, different on each rank, whose sums over nine ranks are exact in every type.
   static Sequence data_of(int source) {
     return [source](int64_t i) { return static_cast<double>((i * (2 * source + 3) + i / 29 + source) % 29); };
   }
