@@ -1,6 +1,7 @@
 #include "bench/jobs.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <numeric>
 

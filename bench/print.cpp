@@ -1,6 +1,7 @@
 #include "bench/print.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -103,7 +104,7 @@ void print_job(const Json& result) {
   fmt::print("\n{}: {} ({})  {}\n", text(result["kind"]), text(result["name"]), text(result["origin"]),
              status(result));
   if (!result.contains("peak_bytes")) return;
-  row("job", fmt::format("{:L} parameters, {} layers, {} sequences of {} tokens, {} ranks",
+  row("job", fmt::format("{} parameters, {} layers, {} sequences of {} tokens, {} ranks",
                          result["parameters"].get<int64_t>(), text(result["model"]["layers"]),
                          text(result["global_batch"]), text(result["seq"]), text(result["ranks"])));
   if (result.contains("step_time_s")) {

@@ -90,7 +90,9 @@ ExitCode run_without_cluster(const Options& options) {
   if (options.command == Command::Report) {
     std::vector<std::string> arguments{"report", "--out=" + options.out, "--"};
     arguments.insert(arguments.end(), options.files.begin(), options.files.end());
-    return run_reports(arguments);
+    const ExitCode code = run_reports(arguments);
+ if (code == kPassed) print_note("Report: " + (std::filesystem::absolute(options.out) / "report.html").lexically_normal().string());
+ return code;
   }
   ResultLog log(options);
   try {

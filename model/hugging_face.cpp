@@ -1,5 +1,6 @@
 // Reads and writes config.json. Absent keys take the defaults of transformers' configuration classes.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cmath>
 #include <nlohmann/json.hpp>

@@ -1,0 +1,1 @@
+"""Turns shardbench's result files into pages and figures. It reads nothing else."""

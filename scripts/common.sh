@@ -1,0 +1,102 @@
+# shellcheck shell=bash
+# Shared by the other scripts, which source it: finds what is missing, installs it, and builds.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 2
+
+# Open MPI's permissions, as variables because other launchers would refuse its flags.
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+
+has() { command -v "$1" >/dev/null; }
+
+has_header() {
+  has "${CXX:-c++}" &&
+    printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | "${CXX:-c++}" -x c++ -E "${@:2}" - &>/dev/null
+}
+
+has_library() { has "${CXX:-c++}" && [[ $("${CXX:-c++}" -print-file-name="$1") == /* ]]; }
+
+# Prints the first Python that can import the given modules, as in: find_python "jinja2, matplotlib"
+find_python() {
+  local python
+  for python in ${SHARDBENCH_PYTHON:-} python3 /usr/bin/python3; do
+    "$python" -c "import $1" &>/dev/null && command -v "$python" && return
+  done
+  return 1
+}
+
+find_nvcc() {
+  local nvcc
+  for nvcc in ${CUDACXX:-} "${CUDA_HOME:-/nonexistent}/bin/nvcc" nvcc /usr/local/cuda/bin/nvcc; do
+    command -v "$nvcc" && return
+  done
+  return 1
+}
+
+has_nccl() {
+  has_header nccl.h -I"$(dirname "$(realpath "$(find_nvcc)")")/../include" -I"${NCCL_HOME:-/usr}/include" \
+    -I"${NCCL_ROOT:-/usr}/include"
+}
+
+count_gpus() {
+  if [[ -v CUDA_VISIBLE_DEVICES ]] && nvidia-smi -L &>/dev/null; then
+    tr ',' '\n' <<<"$CUDA_VISIBLE_DEVICES" | grep -cv -e '^-' -e '^$' || true
+  else
+    nvidia-smi -L 2>/dev/null | grep -c '^GPU' || true
+  fi
+}
+
+# Prints Debian package names. `tests` adds what the tests need.
+missing_packages() {
+  has "${CXX:-c++}" || echo build-essential
+  has cmake || echo cmake
+  has ninja || echo ninja-build
+  { has mpicxx && has mpirun; } || echo libopenmpi-dev openmpi-bin
+  has_header openblas_config.h || has_header openblas/openblas_config.h || echo libopenblas-dev
+  has_header fmt/core.h || echo libfmt-dev
+  has_header CLI/CLI.hpp || echo libcli11-dev
+  has_header nlohmann/json.hpp || echo nlohmann-json3-dev
+  if find_nvcc >/dev/null && ! has_nccl && apt-cache show libnccl-dev &>/dev/null; then echo libnccl-dev; fi
+  find_python "jinja2, matplotlib" >/dev/null || echo python3-jinja2 python3-matplotlib
+  [[ ${1:-} == tests ]] || return 0
+  has_header gtest/gtest.h || echo libgtest-dev
+  if find_nvcc >/dev/null && ! has_library libboost_context.so; then echo libboost-context-dev; fi
+  find_python "jinja2, matplotlib, pytest" >/dev/null || echo python3-jinja2 python3-matplotlib python3-pytest
+}
+
+# Reads package names from standard input.
+install_packages() {
+  local packages
+  read -ra packages <<<"$(tr ' ' '\n' | sort -u | xargs)"
+  ((${#packages[@]} > 0)) || return 0
+  if [[ $EUID != 0 ]] || ! has apt-get; then
+    printf 'Some packages are missing. Install them, or their equivalents, and run this again:\n\n' >&2
+    printf '  sudo apt-get install %s\n' "${packages[*]}" >&2
+    return 2
+  fi
+  echo "Installing ${packages[*]}"
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}" >/dev/null
+}
+
+# Prints ON or OFF. SHARDBENCH_CUDA in the environment decides, if it is set.
+wants_cuda() {
+  if [[ ${SHARDBENCH_CUDA:-AUTO} != AUTO ]]; then
+    echo "$SHARDBENCH_CUDA"
+  elif ! find_nvcc >/dev/null; then
+    echo OFF
+  elif ! has_nccl || "$(find_nvcc)" --version | grep -Eq 'release ([0-9]|1[01])\.'; then
+    echo "The CUDA backend needs CUDA 12 or later and NCCL (set NCCL_HOME), so it is left out." >&2
+    echo OFF
+  else
+    echo ON
+  fi
+}
+
+# configure CMAKE_ARGUMENT...
+configure() {
+  local launcher
+  launcher=$(command -v ccache || true)
+  cmake --preset default --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER="$launcher" \
+    -DCMAKE_CUDA_COMPILER_LAUNCHER="$launcher" "$@" >/dev/null
+}

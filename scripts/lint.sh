@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# clang-format, ruff, mypy and clang-tidy. Run scripts/test.sh first: clang-tidy reads its compile commands.
+set -euo pipefail
+source "$(dirname "$0")/common.sh"
+
+{
+  has clang-format || echo clang-format
+  has clang-tidy || echo clang-tidy
+  find_python ensurepip >/dev/null || echo python3-venv
+} | install_packages
+tools=build/lint
+if [[ ! -x $tools/bin/mypy ]]; then
+  "$(find_python ensurepip)" -m venv $tools
+  $tools/bin/pip install --quiet --requirement scripts/lint-requirements.txt
+fi
+
+git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
+$tools/bin/ruff check --no-cache
+$tools/bin/ruff format --check --no-cache
+$tools/bin/mypy --cache-dir $tools/mypy-cache
+
+# clang cannot parse nvcc's commands, so the .cu files are checked as the stand-in compiles them.
+$tools/bin/python - $tools <<'PYTHON' | xargs -d '\n' -P "$(nproc)" -n 1 clang-tidy -p $tools --quiet 2>&1 | sed '/ warnings* generated\.$/d'
+import json, os, sys
+commands = {entry["file"]: entry for entry in json.load(open("build/compile_commands.json"))
+            if " -x cu " not in entry["command"]}
+json.dump(list(commands.values()), open(sys.argv[1] + "/compile_commands.json", "w"))
+print("\n".join(sorted(commands, key=os.path.getsize, reverse=True)))
+PYTHON
+echo "lint: clean"
