@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <deque>
 #include <memory>
 #include <thread>
@@ -33,6 +34,9 @@ struct CUstream_st {
 struct CUevent_st {
   std::shared_ptr<standin::Task> task;
   bool ignores_a_query = false;
+  bool timed = false;
+  // Shared with the task that sets it, which may outlive the event or this record of it.
+  std::shared_ptr<std::chrono::steady_clock::time_point> time;
 };
 
 namespace standin {
@@ -179,8 +183,10 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  *event = new CUevent_st();
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  require(flags == cudaEventDefault || flags == cudaEventDisableTiming,
+          "only default events and events without timing are implemented");
+  *event = new CUevent_st{.timed = flags == cudaEventDefault};
   return cudaSuccess;
 }
 
@@ -192,9 +198,17 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const HostCall call;
+  if (event->timed) {
+    event->time = std::make_shared<std::chrono::steady_clock::time_point>();
+    append(stream, [time = event->time] {
+      *time = std::chrono::steady_clock::now();
+      return true;
+    });
+  }
+  event->task = checked(stream).last;
   // So that one query cannot pass for a wait. Not always, because the caller then gives up its core.
   constexpr int kOneIn = 16;
-  *event = {checked(stream).last, next_random() % kOneIn == 0};
+  event->ignores_a_query = next_random() % kOneIn == 0;
   return cudaSuccess;
 }
 
@@ -206,6 +220,15 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
     if (!event->task->done) the<Queues>().since_last_task.pause();
   }
   return event->task->done ? cudaSuccess : cudaErrorNotReady;
+}
+
+// Runs nothing, so that a missing wait shows.
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  const HostCall call;
+  if (start->time == nullptr || end->time == nullptr) return cudaErrorInvalidResourceHandle;
+  if (!start->task->done || !end->task->done) return cudaErrorNotReady;
+  *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+  return cudaSuccess;
 }
 
 // Drops all queued work, which lets the stand-in's own tests go on after a violation.

@@ -116,6 +116,42 @@ TEST_F(Cuda, AWaitNeedsARecord) {
   cudaEventDestroy(event);
 }
 
+TEST_F(Cuda, ElapsedTimeNeedsTwoRecordedEventsWithTiming) {
+  cudaEvent_t unrecorded = nullptr;
+  EXPECT_TRUE(breaks("implemented", [&] { cudaEventCreateWithFlags(&unrecorded, cudaEventInterprocess); }));
+  cudaEventCreateWithFlags(&unrecorded, cudaEventDefault);
+  cudaEvent_t timed = record(stream, cudaEventDefault);
+  cudaEvent_t untimed = record(stream);
+  finish(stream);
+  float elapsed = -1;
+  for (cudaEvent_t unfit : {unrecorded, untimed}) {
+    EXPECT_EQ(cudaEventElapsedTime(&elapsed, timed, unfit), cudaErrorInvalidResourceHandle);
+    EXPECT_EQ(cudaEventElapsedTime(&elapsed, unfit, timed), cudaErrorInvalidResourceHandle);
+  }
+  EXPECT_EQ(cudaEventElapsedTime(&elapsed, timed, timed), cudaSuccess);
+  EXPECT_EQ(elapsed, 0);
+  cudaEventDestroy(unrecorded);
+}
+
+TEST_F(Cuda, AnEventTakesItsTimeWhenItIsReached) {
+  cudaEvent_t late = record(other_stream, cudaEventDefault);
+  cudaEvent_t early = record(stream, cudaEventDefault);
+  finish(stream);
+  float elapsed = 0;
+  EXPECT_EQ(cudaEventElapsedTime(&elapsed, early, late), cudaErrorNotReady);
+  EXPECT_EQ(cudaEventElapsedTime(&elapsed, late, early), cudaErrorNotReady);
+  usleep(2000);
+  finish(other_stream);
+  EXPECT_EQ(cudaEventElapsedTime(&elapsed, early, late), cudaSuccess);
+  EXPECT_GE(elapsed, 2);
+
+  cudaEventRecord(early, stream);
+  EXPECT_EQ(cudaEventElapsedTime(&elapsed, early, late), cudaErrorNotReady);
+  finish(stream);
+  EXPECT_EQ(cudaEventElapsedTime(&elapsed, early, late), cudaSuccess);
+  EXPECT_LE(elapsed, 0);
+}
+
 TEST_F(Cuda, LaunchLimitsHold) {
   const auto launch = [&](dim3 grid, int threads) { return [=, this] { run(grid, threads, [] {}); }; };
   EXPECT_TRUE(breaks("empty", launch(0, 32)));

@@ -42,9 +42,9 @@ RawCuda::~RawCuda() {
   violations_throw() = false;
 }
 
-cudaEvent_t RawCuda::record(cudaStream_t on) {
+cudaEvent_t RawCuda::record(cudaStream_t on, unsigned flags) {
   cudaEvent_t event = nullptr;
-  cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
+  cudaEventCreateWithFlags(&event, flags);
   events_.emplace_back(event);
   cudaEventRecord(event, on);
   return event;

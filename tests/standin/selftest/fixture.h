@@ -28,7 +28,7 @@ class RawCuda : public testing::Test {
   static constexpr size_t kCount = 1024;
   static constexpr size_t kBytes = kCount * sizeof(float);
 
-  cudaEvent_t record(cudaStream_t on);
+  cudaEvent_t record(cudaStream_t on, unsigned flags = cudaEventDisableTiming);
   void finish(cudaStream_t on);
   // Whether the stream is still busy after many queries.
   bool stays_busy(cudaStream_t on);
