@@ -159,6 +159,7 @@ void Runtime::copy_with_host(const Operation& operation, const View& view,
 
 void Runtime::upload_bytes(const std::string& label, const View& to, std::span<const std::byte> from) {
   ensure(to.bytes() == std::ssize(from), "{}: {} bytes for a tensor of {}", label, from.size(), to.bytes());
+  ensure(!to.place().on_host, "{}: only post_copy() writes to pinned memory", label);
   Stream& stream = device_.compute_stream();
   std::byte* staging = device_.staging().data();
   copy_with_host({.kind = OperationKind::HostCopy, .label = label, .writes = {to}}, to,
@@ -172,6 +173,7 @@ void Runtime::upload_bytes(const std::string& label, const View& to, std::span<c
 void Runtime::download_bytes(const std::string& label, const View& from, std::span<std::byte> to) {
   ensure(from.bytes() == std::ssize(to), "{}: {} bytes for a tensor of {}", label, to.size(), from.bytes());
   if (from.place().on_host) {
+    ensure(from.contiguous(), "{} needs a contiguous tensor", label);
     synchronize();
     if (from.data() != nullptr) std::memcpy(to.data(), from.data(), to.size());
     return;

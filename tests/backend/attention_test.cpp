@@ -180,5 +180,66 @@ TEST_P(WideKernel, AttentionBackwardForOneBlockOfKeys) {
   in.grad_q.check(trial, total, 0, in.error() + rounding_of(wide()));
 }
 
+// `apart` is added to the block's log-sum-exps in even heads, and to the result's in odd ones.
+void test_merge(double apart) {
+  const DType type = Kernel::accumulator();
+  for (const int64_t dim : {1, 3}) {
+    const auto test = [&](Trial& trial, int64_t rows, int64_t heads) {
+      const auto sums = [&](int64_t parity) {
+        return trial.matrix(type, rows, heads, [&, draw = uniform(-2, 2)](int64_t r, int64_t head) {
+          return draw(r, head) + (head % 2 == parity ? apart : 0);
+        });
+      };
+      const Array block_sums = sums(0);
+      const Array old_sums = sums(1);
+      const Array block = trial.matrix(type, rows, heads * dim);
+      const Array out = trial.matrix(type, rows, heads * dim);
+      trial.run(MergeAttention{block, block_sums, out, old_sums});
+      const double magnitude = 3 + (std::isinf(apart) ? 0 : std::max(apart, 0.0));
+      const Formula merged_sums = [&](int64_t r, int64_t head) {
+        return log_sum_exp_over(2, [&](int64_t i) { return (i == 0 ? old_sums : block_sums)(r, head); });
+      };
+      trial.expect(old_sums, merged_sums, magnitude);
+      trial.expect(out, [&](int64_t r, int64_t c) {
+        const double share = 1 / (1 + std::exp(old_sums(r, c / dim) - block_sums(r, c / dim)));
+        return share * block(r, c) + (1 - share) * out(r, c);
+      });
+    };
+    for_each_shape(test, {{0, 2}, {1, 1}, {31, 33}, {33, 31}, {2, 300}});
+  }
+}
+
+TEST_P(Kernel, MergeAttention) { test_merge(0); }
+
+TEST_P(Kernel, MergeAttentionWithLogSumExpsFarApart) {
+  for (const double apart : {110.0, -110.0, 800.0, -800.0, -HUGE_VAL}) {
+    SCOPED_TRACE(apart);
+    test_merge(apart);
+  }
+}
+
+TEST_P(Kernel, MergedBlocksEqualAttentionOverBoth) {
+  for (const double step : {0.0, 120.0, -120.0}) {
+    SCOPED_TRACE(step);
+    Trial trial;
+    const Attention in(trial, {1, 5, kStepAt + 33, 4, 2, 4, false, step});
+    const auto attend = [&](int64_t first_key, int64_t keys) {
+      const AttentionForward call{in.shape(),
+                                  in.q,
+                                  in.k.row_range(first_key, keys),
+                                  in.v.row_range(first_key, keys),
+                                  trial.matrix(accumulator(), in.q.rows(), in.q.cols()),
+                                  trial.matrix(accumulator(), in.q.rows(), in.size.heads)};
+      trial.run(call);
+      return call;
+    };
+    const AttentionForward total = attend(0, kStepAt);
+    const AttentionForward block = attend(kStepAt, 33);
+    trial.run(MergeAttention{block.out, block.log_sum_exp, total.out, total.log_sum_exp});
+    trial.expect(total.log_sum_exp, in.log_sum_exps(), in.score_magnitude());
+    in.out.check(trial, total.out, 0, in.error());
+  }
+}
+
 }  // namespace
 }  // namespace shardbench::test

@@ -32,9 +32,9 @@ class Conformance : public testing::Test {
   }
 
   // Starts a new runtime, for the few tests that need more memory.
-  void reserve(int64_t bytes) {
+  void reserve(int64_t bytes, int64_t pinned_bytes = 0) {
     compute.reset();
-    compute = std::make_unique<Compute>(machine().backend, bytes, control.progress());
+    compute = std::make_unique<Compute>(machine().backend, bytes, control.progress(), pinned_bytes);
     world = Communicator(*compute, {"world", everyone}, rank);
   }
 

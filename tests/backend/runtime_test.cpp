@@ -11,6 +11,13 @@ namespace {
 using Ordering = Conformance;
 using Devices = Conformance;
 
+class HostCopies : public Conformance {
+ protected:
+  HostCopies() { reserve(2 * kMiB, kMiB); }
+
+  Tensor on_host(DType type, int64_t count) { return compute->empty_on_host(type, 1, count); }
+};
+
 // The stand-in picks an order at random wherever a wait is missing, so one round could be lucky.
 constexpr int kRounds = 24;
 
@@ -95,6 +102,105 @@ TEST_F(Ordering, ThousandsOfOperationsNeedNoHostWait) {
   for (int i = 0; i < kOperations; ++i) compute->run("count", Copy{one, total, true});
   world.all_reduce("test", total).wait();
   EXPECT_TRUE(holds(total, [&](int64_t) { return size * kOperations; }));
+}
+
+TEST_F(HostCopies, GoThereAndBack) {
+  for (const DType type : {DType::F64, DType::F32, DType::BF16, DType::I32}) {
+    for (const int64_t count : {0, 1, 31, 33, 9001}) {
+      const Tensor parked = on_host(type, count + 1).range(1, count);
+      const Tensor back = make(type, count, data_of(rank + 1));
+      compute->post_copy("out", make(type, count, data_of(rank)), parked).wait();
+      compute->post_copy("back", parked, back).wait();
+      EXPECT_TRUE(holds(back, data_of(rank)));
+      EXPECT_TRUE(holds(parked, data_of(rank)));
+    }
+  }
+}
+
+TEST_F(HostCopies, FollowEarlierComputeAndPrecedeLater) {
+  const Tensor data = empty(DType::F32, 5000);
+  const Tensor parked = on_host(DType::F32, 5000);
+  const Tensor total = make(DType::F32, 5000, [](int64_t) { return 0; });
+  for (int round = 1; round <= kRounds; ++round) {
+    compute->run("produce", Fill{data, static_cast<double>(round)});
+    compute->post_copy("out", data, parked).wait();
+    compute->run("overwrite", Fill{data, -1});
+    compute->post_copy("back", parked, data).wait();
+    compute->run("consume", Copy{data, total, true});
+  }
+  EXPECT_TRUE(holds(total, [](int64_t) { return kRounds * (kRounds + 1) / 2; }));
+}
+
+TEST_F(HostCopies, KeepTheirMemory) {
+  const Tensor parked = on_host(DType::F32, 100);
+  Pending pending = compute->post_copy("out", make(DType::F32, 100, data_of(rank)), parked);
+  const Tensor other = make(DType::F32, 100, data_of(rank + 1));
+  pending.wait();
+  EXPECT_TRUE(holds(parked, data_of(rank)));
+  EXPECT_TRUE(holds(other, data_of(rank + 1)));
+}
+
+TEST_F(HostCopies, AMovedViewIsTheSamePartOfTheCopy) {
+  // So that the three allocations start at different offsets.
+  const std::vector<Tensor> before{empty(DType::F32, 1000), on_host(DType::F32, 3000)};
+  const Tensor whole = make(DType::F32, 5 * 7, data_of(rank)).reshaped(5, 7);
+  const Tensor part = whole.row_range(1, 3).col_range(2, 4);
+  const Tensor parked = part.moved_to(compute->empty_on_host(DType::F32, 5, 7));
+  const Tensor back = parked.moved_to(compute->empty_like(whole));
+  compute->post_copy("out", part.allocation(), parked.allocation()).wait();
+  compute->post_copy("back", parked.allocation(), back.allocation()).wait();
+  compute->run("overwrite", Fill{whole, -1});
+  const Tensor packed = compute->empty_like(back);
+  compute->run("pack", Copy{back, packed});
+  EXPECT_TRUE(holds(packed, [&](int64_t i) { return data_of(rank)((1 + i / 4) * 7 + 2 + i % 4); }));
+  EXPECT_TRUE(holds(parked.row_range(2, 1), [&](int64_t i) { return data_of(rank)(3 * 7 + 2 + i); }));
+}
+
+TEST_F(HostCopies, MismatchedTensorsAreRefused) {
+  const auto refused_both_ways = [&](const Tensor& a, const Tensor& b) {
+    EXPECT_THROW(compute->post_copy("test", a, b).wait(), Failure);
+    EXPECT_THROW(compute->post_copy("test", b, a).wait(), Failure);
+  };
+  const Tensor data = empty(DType::F32, 6);
+  const Tensor parked = on_host(DType::F32, 6);
+  refused_both_ways(data, empty(DType::F32, 6));
+  refused_both_ways(parked, on_host(DType::F32, 6));
+  refused_both_ways(data, on_host(DType::F32, 7));
+  refused_both_ways(data, on_host(DType::I32, 6));
+  refused_both_ways(data, on_host(DType::F32, 8).reshaped(2, 4).col_range(0, 3));
+  refused_both_ways(parked, empty(DType::F32, 8).reshaped(2, 4).col_range(0, 3));
+}
+
+TEST_F(HostCopies, ReadsWithGapsAndUploadsToTheHostAreRefused) {
+  const Tensor parked = on_host(DType::F32, 8);
+  EXPECT_THROW(bytes_of(parked.reshaped(2, 4).col_range(0, 3)), Failure);
+  EXPECT_THROW(write(parked, data_of(rank)), Failure);
+}
+
+TEST_F(HostCopies, PinnedMemoryStartsAsNanAndIsLimited) {
+  const std::vector<float> values = compute->download<float>("test", on_host(DType::F32, kMiB / 4));
+  EXPECT_EQ(std::count_if(values.begin(), values.end(), [](float value) { return std::isnan(value); }),
+            kMiB / 4);
+  EXPECT_THROW(on_host(DType::U8, kMiB + 1), Failure);
+}
+
+TEST_F(Ordering, TimestampsFollowTheOrderOfStreams) {
+  const Tensor data = empty(DType::F32, 5000);
+  Stream& main = compute->device().compute_stream();
+  Stream& side = compute->device().copy_stream(true);
+  for (int round = 0; round < kRounds; ++round) {
+    const auto first = main.timestamp();
+    compute->run("work", Fill{data, 1});
+    const auto second = main.timestamp();
+    side.wait(second);
+    const auto third = side.timestamp();
+    ASSERT_TRUE(third->wait_for(std::chrono::seconds(20)));
+    ASSERT_TRUE(first->wait_for({}) && second->wait_for({}));
+    EXPECT_GT(second->seconds_since(*first), 0);
+    EXPECT_GE(third->seconds_since(*second), 0);
+    EXPECT_GE(third->seconds_since(*first), second->seconds_since(*first));
+    EXPECT_EQ(first->seconds_since(*first), 0);
+  }
 }
 
 TEST_F(Devices, CopiesMayExceedTheStagingBuffer) {
