@@ -23,6 +23,14 @@ std::string host_name() {
   return name.data();
 }
 
+// Before the watchdog starts and after it stops. MPI can take longer than a short timeout allows.
+Deadline deadline_for(const char* activity, double timeout_seconds) {
+  constexpr double kShortest = 60;
+  const double seconds = std::max(timeout_seconds, kShortest);
+  return {seconds, fmt::format("MPI did not {} within {:g} s on {}: a rank is missing or cannot be reached",
+                               activity, seconds, host_name())};
+}
+
 // A length, then the bytes in pieces. `post` is MPI_Isend or MPI_Irecv.
 template <class Post>
 void transfer(std::string& bytes, int peer, MPI_Comm comm, const Post& post) {
@@ -69,9 +77,12 @@ std::vector<T> reduce(std::vector<T> values, MPI_Datatype type, MPI_Op operation
 struct Control::Channel {
   MPI_Comm comm = MPI_COMM_NULL;
   std::optional<Watchdog> watchdog;
+  double timeout_seconds = 0;
 };
 
 Control::Control(double timeout_seconds) : channel_(std::make_unique<Channel>()) {
+  channel_->timeout_seconds = timeout_seconds;
+  const Deadline deadline = deadline_for("start", timeout_seconds);
   int threading = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &threading), "MPI_Init_thread");
   ensure(threading >= MPI_THREAD_MULTIPLE,
@@ -196,6 +207,7 @@ void Control::abort(const std::string& message) {
 
 void Control::finish() {
   barrier("the last barrier");
+  const Deadline deadline = deadline_for("end", channel_->timeout_seconds);
   disarm();
   MPI_Finalize();
 }

@@ -1,5 +1,6 @@
 #include "runtime/watchdog.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <sstream>
@@ -16,6 +17,7 @@ constexpr std::chrono::seconds kTimeToAnswer{3};
 constexpr std::chrono::seconds kTimeBetweenRollCalls{1};
 // Long enough for a lower rank to finish its roll call and start the next.
 constexpr auto kDeference = kTimeToAnswer + 2 * kTimeBetweenRollCalls;
+constexpr double kSecondsToAbort = 10;
 
 std::string encode(const Progress::State& state) {
   return fmt::format("{} {:d} {}", state.stalled_seconds, state.needs_peers, state.activity);
@@ -30,6 +32,20 @@ Progress::State decode(const std::string& text) {
 }
 
 }  // namespace
+
+Deadline::Deadline(double seconds, std::string message)
+    : thread_([seconds, message = std::move(message), met = met_.get_future()] {
+        constexpr double kLongest = 1e8;  // more could overflow the clock
+        const std::chrono::duration<double> limit(std::min(seconds, kLongest));
+        if (met.wait_for(limit) == std::future_status::ready) return;
+        if (!message.empty()) std::fprintf(stderr, "shardbench: error: %s\n", message.c_str());
+        std::_Exit(Control::kFailureExitCode);
+      }) {}
+
+Deadline::~Deadline() {
+  met_.set_value();
+  thread_.join();
+}
 
 Watchdog::Watchdog(const Progress& progress, std::vector<std::string> hosts, double timeout_seconds)
     : progress_(progress), hosts_(std::move(hosts)), timeout_seconds_(timeout_seconds) {
@@ -167,6 +183,8 @@ void Watchdog::report_failure(const std::string& message) {
 }
 
 void Watchdog::abort_job(const std::string& message) {
+  // The output or the file system may be the very thing that hangs.
+  const Deadline deadline(kSecondsToAbort, {});
   mutex_.lock();  // never unlocked: a second failure must not print a second message
   std::fflush(stdout);
   fmt::print(stderr, "shardbench: error: {}\n", message);

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <functional>
+#include <future>
 #include <list>
 #include <map>
 #include <mutex>
@@ -16,6 +17,20 @@
 #include "runtime/progress.h"
 
 namespace shardbench {
+
+// Ends this process unless it is destroyed in time. For waits in which no watchdog can ask its peers.
+class Deadline {
+ public:
+  // `message` may be empty.
+  Deadline(double seconds, std::string message);
+  ~Deadline();
+  Deadline(const Deadline&) = delete;
+  Deadline& operator=(const Deadline&) = delete;
+
+ private:
+  std::promise<void> met_;
+  std::thread thread_;
+};
 
 // A thread on every rank. When its rank has not advanced for the timeout, it asks the other watchdogs
 // what their ranks are doing. The job hangs if one does not answer or if no rank has advanced; the lowest
