@@ -170,7 +170,7 @@ void print_timeline(const Json& result) {
   }
   fmt::print(
       "\n  F forward, B backward, I input gradient, W weight gradient, . idle; lower case on a rank's "
-      "even-numbered stages\n\n");
+      "second, fourth, ... stage\n\n");
 }
 
 void print_schedule(const Json& result) {
@@ -207,7 +207,9 @@ void print_heading(const Json& run) {
   if (run["origin"] == "stand-in")
     print_note("This is the stand-in: no GPU is involved, and no time below is a GPU's.");
   if (run["origin"] == "measured on a shared GPU")
-    print_note("Ranks share a GPU: the checks hold, but the times mean nothing.");
+    print_note(
+        "With --share-gpu all traffic takes sockets: the checks cover no real link, and the times mean "
+        "nothing.");
 }
 
 void print_info(const Json& run) {

@@ -49,6 +49,18 @@ void write_suite_report(Session& session) {
                          options.out));
 }
 
+// Before MPI starts, since that can fail too, and an older pass must not be taken for this run's.
+void clear_older_results(const Options& options) {
+  std::error_code absent;
+  if (!options.out.empty())
+    std::filesystem::remove(std::filesystem::path(options.out) / "report.html", absent);
+  try {
+    const ResultLog incomplete(options);
+  } catch (const UsageError&) {
+    // The session meets the same error, when all ranks can be told of it.
+  }
+}
+
 ExitCode run_on_cluster(Options options, Build build) {
   const bool suite = options.command == Command::Suite;
   if (suite && (!options.json.empty() || !options.junit.empty())) {
@@ -59,13 +71,11 @@ ExitCode run_on_cluster(Options options, Build build) {
     options.junit = (std::filesystem::path(options.out) / "junit.xml").string();
   }
 
+  if (launched_first()) clear_older_results(options);
   Session session(options, build);
   ExitCode code = kPassed;
   try {
     try {
-      std::error_code absent;
-      if (suite && session.leads())
-        std::filesystem::remove(std::filesystem::path(options.out) / "report.html", absent);
       session.start();
       run_command(session);
       code = session.conclude();
@@ -91,8 +101,10 @@ ExitCode run_without_cluster(const Options& options) {
     std::vector<std::string> arguments{"report", "--out=" + options.out, "--"};
     arguments.insert(arguments.end(), options.files.begin(), options.files.end());
     const ExitCode code = run_reports(arguments);
- if (code == kPassed) print_note("Report: " + (std::filesystem::absolute(options.out) / "report.html").lexically_normal().string());
- return code;
+    if (code == kPassed)
+      print_note("Report: " +
+                 (std::filesystem::absolute(options.out) / "report.html").lexically_normal().string());
+    return code;
   }
   ResultLog log(options);
   try {

@@ -59,9 +59,9 @@ fs::path find_home() {
 ExitCode run_reports(const std::vector<std::string>& arguments, Progress* progress) {
   const fs::path home = find_home();
   const char* chosen = std::getenv("SHARDBENCH_PYTHON");
-  const std::vector<std::string> candidates =
-      chosen != nullptr ? std::vector<std::string>{chosen}
-                        : std::vector<std::string>{"python3", "/usr/bin/python3"};
+  const std::vector<std::string> candidates = chosen != nullptr
+                                                  ? std::vector<std::string>{chosen}
+                                                  : std::vector<std::string>{"python3", "/usr/bin/python3"};
   // The package's folder goes first on the path, ahead of any other `reports` in the working folder.
   const std::string start = "import sys; sys.path[0] = sys.argv.pop(1); ";
   for (const std::string& python : candidates) {

@@ -99,6 +99,7 @@ void ResultLog::add(Json result) {
 
 ExitCode ResultLog::complete() {
   const std::lock_guard lock(mutex_);
+  if (document_["run"].contains("exit_code")) return document_["run"]["exit_code"];  // the watchdog was first
   document_["run"]["completed"] = true;
   const Json& results = document_["results"];
   const bool all_skipped = !results.empty() && std::ranges::all_of(results, [](const Json& result) {

@@ -110,7 +110,7 @@ void Session::describe_devices() {
     if (device.contains(key)) versions[key] = device[key];
   }
   const bool stand_in = on_cuda_ && build_.stand_in;
-  const bool shared = on_cuda_ && users.size() < ids.size();
+  const bool shared = on_cuda_ && options_.share_gpu;  // which also sends all traffic over sockets
   log()->describe_run({{"backend", info.backend},
                        {"origin", stand_in ? "stand-in"
                                   : shared ? "measured on a shared GPU"

@@ -320,6 +320,10 @@ class Describer {
 Operation describe(const std::string& label, const KernelCall& call) {
   Operation operation{.label = label};
   std::visit(Describer(operation), call);
+  for (const std::vector<View>* views : {&operation.reads, &operation.writes}) {
+    for (const View& view : *views)
+      ensure(!view.place().on_host, "{} was given a tensor in host memory", label);
+  }
   return operation;
 }
 

@@ -15,12 +15,13 @@ Move post_move(Compute& compute, const std::string& label, const std::vector<Ten
     const Tensor from = views.front()->allocation();
     const Tensor to = from.place().on_host ? compute.empty_like(from)
                                            : compute.empty_on_host(from.dtype(), from.rows(), from.cols());
-    int64_t rows = 0;  // an expert's buffer is mostly empty
+    int64_t used = 0;  // an expert's buffer is mostly empty
     for (Tensor* view : views) {
-      rows = std::max(rows, view->rows());
+      used = std::max(
+          used, (view->place().offset - from.place().offset + view->span_bytes()) / size_of(from.dtype()));
       *view = view->moved_to(to);
     }
-    move.copies.push_back(compute.post_copy(label, from.row_range(0, rows), to.row_range(0, rows)));
+    move.copies.push_back(compute.post_copy(label, from.range(0, used), to.range(0, used)));
   }
   return move;
 }

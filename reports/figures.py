@@ -163,7 +163,8 @@ def timeline_figure(result: Result) -> Figure:
     label_rows(axes, [f"rank {rank}" for rank in range(len(ranks))])
     axes.grid(False)
     axes.set_xlim(0, result["makespan"])
-    axes.set_xlabel("time (units of --costs); numbers are microbatches, and pale boxes a rank's other stage")
+    pale = ", and pale boxes a rank's other stage" if len({a["stage"] for a in ranks[0]}) > 1 else ""
+    axes.set_xlabel(f"time (units of --costs); numbers are microbatches{pale}")
     return figure
 
 

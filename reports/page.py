@@ -14,7 +14,7 @@ from .results import BadInput, Result, Run
 CAVEATS = {
     "measured on cpu": "This run used CPUs. It says nothing about any GPU.",
     "stand-in": "This run used the stand-in for the GPU libraries. No time here is a GPU's.",
-    "measured on a shared GPU": "Ranks shared a GPU. The checks hold, but the times mean nothing.",
+    "measured on a shared GPU": "With --share-gpu the checks cover no real link, and the times mean nothing.",
     "predicted": "Nothing here was measured: the figures come from a recording of the step, or a simulation.",
 }
 

@@ -65,6 +65,13 @@ std::optional<int> ranks_launched() {
   return std::nullopt;
 }
 
+bool launched_first() {
+  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"}) {
+    if (const char* value = std::getenv(name)) return std::string_view(value) == "0";
+  }
+  return true;
+}
+
 int count_nvidia_gpus(const fs::path& pci_devices) {
   int count = 0;
   std::error_code absent;

@@ -17,6 +17,8 @@ int64_t host_total_bytes();
 int64_t host_available_bytes();
 // How many processes mpirun or srun says it has started, if one of them started this one.
 std::optional<int> ranks_launched();
+// Known before MPI starts. True without a launcher.
+bool launched_first();
 // Needs no driver, and so finds GPUs that are present but unusable.
 int count_nvidia_gpus(const std::filesystem::path& pci_devices = "/sys/bus/pci/devices");
 

@@ -1,5 +1,38 @@
 find_package(GTest REQUIRED)
+find_program(SHARDBENCH_TEST_PYTHON python3 DOC "A Python with pytest, matplotlib and Jinja2")
+# Tests gain nothing from optimisation, and compile much faster without it.
+set(test_options $<$<CONFIG:Release>:-O0>)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
 add_subdirectory(backend)
+
+shardbench_library(test_support SOURCES support/jobs.cpp PUBLIC shardbench_bench GTest::gmock)
+target_compile_options(test_support PUBLIC ${test_options})
+
+add_executable(unit-tests unit/baseline_test.cpp unit/checker_test.cpp unit/config_test.cpp
+                          unit/recorded_step_test.cpp unit/runtime_test.cpp unit/schedule_test.cpp)
+target_link_libraries(unit-tests PRIVATE test_support GTest::gtest_main)
+set_source_files_properties(unit/checker_test.cpp PROPERTIES COMPILE_OPTIONS -O1)
+add_test(NAME unit COMMAND unit-tests)
+
+add_library(training_tests OBJECT training/main.cpp training/fault_test.cpp training/layout_test.cpp)
+target_link_libraries(training_tests PUBLIC test_support)
+add_executable(training-tests)
+target_link_libraries(training-tests PRIVATE training_tests shardbench_gpu)
+add_mpi_test(training.cpu 8 COMMAND $<TARGET_FILE:training-tests> cpu PROPERTIES TIMEOUT 900)
+
 if(SHARDBENCH_WITH_CUDA)
   add_subdirectory(standin)
+  add_executable(shardbench-standin standin_main.cpp)
+  target_link_libraries(shardbench-standin PRIVATE shardbench_bench shardbench_standin_gpu)
+  add_executable(training-tests-standin)
+  target_link_libraries(training-tests-standin PRIVATE training_tests shardbench_standin_gpu)
+  add_mpi_test(training.standin 8 COMMAND $<TARGET_FILE:training-tests-standin> cuda PROPERTIES TIMEOUT 900)
 endif()
+
+file(GLOB cli_tests CONFIGURE_DEPENDS cli/test_*.py)
+foreach(file ${cli_tests})
+  string(REGEX REPLACE ".*/test_(.*)\\.py" "cli.\\1" name ${file})
+  add_test(NAME ${name} COMMAND ${SHARDBENCH_TEST_PYTHON} -B -m pytest -q -rs ${file})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT SHARDBENCH_BUILD=${PROJECT_BINARY_DIR})
+endforeach()

@@ -144,6 +144,11 @@ std::vector<std::vector<std::vector<int>>> tile_world(int world, int group_size)
     rounds.front()[place / group_size].push_back(place);
     if (rounds.size() > 1) rounds.back()[place % groups].push_back(place + world % group_size);
   }
+  // A group's first rank runs its baseline, and these would otherwise all be on the first hosts.
+  for (int group = 0; rounds.size() > 1 && group < groups; ++group) {
+    std::vector<int>& ranks = rounds.back()[group];
+    std::rotate(ranks.begin(), ranks.begin() + group % group_size, ranks.end());
+  }
   return rounds;
 }
 

@@ -49,7 +49,8 @@ double sum_of_squares(const std::vector<double>& values) {
 Deviation deviation(Quantity quantity, std::string name, const Observed& actual, const Observed& reference,
                     double squared_scale) {
   Deviation result{quantity, std::move(name), kInfinity, -1, actual.disagreement};
-  if (actual.values.size() != reference.values.size()) return result;  // no rank holds it
+  if (actual.values.empty() || actual.values.size() != reference.values.size())
+    return result;  // no rank holds it
   double total = 0;
   double furthest = -1;
   for (size_t i = 0; i < actual.values.size(); ++i) {

@@ -68,28 +68,33 @@ Json result_for(Session& session, const Job& job, const std::string& pattern,
   return result;
 }
 
-// The bounds of fp32 and bf16 come from the device itself, so each one must first agree with the CPU.
+// The other cases compare a GPU with itself, so each one must first agree with the CPU. Between them, the
+// two models use every kernel of the baseline.
 void check_devices(Session& session, const JobRequest& user) {
   Control& control = session.control();
   Backend cpu = make_cpu_backend(control.local_size(), 1);
-  std::optional<Reference> reference;
-  for (const DType dtype : dtypes_for(user, {DType::F64, DType::F32, DType::BF16})) {
-    const Job job =
-        with_verification_settings(make_job({.dtype = dtype, .seed = user.seed}, 1, Purpose::Verify));
-    if (!reference) reference = train_reference(cpu, control.progress(), job);
-    Judge judge(dtype);
-    try_single_device(session.backend(), control.progress(), job, *reference, judge);
-    Json own = judge.verdict();
-    own["loss"] = reference->steps.front().loss.values.front();
-    if (own.contains("reason"))
-      own["reason"] =
-          describe_ranks({control.rank()}, control.hosts()) + ": " + own["reason"].get<std::string>();
-    const std::vector<Json> outcomes = session.gather("gathering the devices' checks", own);
-    if (!session.leads()) continue;
-    Json result = result_for(session, job, "every GPU against the CPU", outcomes);
-    result["name"] = fmt::format("every GPU against the CPU {}", name_of(dtype));
-    result.erase("command");
-    session.add(std::move(result));
+  for (const std::string model : {"mini-gpt2", "mini-qwen3-moe"}) {
+    const std::string pattern = "every GPU against the CPU, " + model;
+    Reference reference;
+    for (const DType dtype : dtypes_for(user, {DType::F64, DType::F32, DType::BF16})) {
+      const JobRequest request{
+          .model = model, .layers = 1, .dtype = dtype, .dropout = 0.1, .seed = user.seed};
+      const Job job = with_verification_settings(make_job(request, 1, Purpose::Verify));
+      if (reference.steps.empty()) reference = train_reference(cpu, control.progress(), job);
+      Judge judge(dtype);
+      try_single_device(session.backend(), control.progress(), job, reference, judge);
+      Json own = judge.verdict();
+      own["loss"] = reference.steps.front().loss.values.front();
+      if (own.contains("reason"))
+        own["reason"] =
+            describe_ranks({control.rank()}, control.hosts()) + ": " + own["reason"].get<std::string>();
+      const std::vector<Json> outcomes = session.gather("gathering the devices' checks", own);
+      if (!session.leads()) continue;
+      Json result = result_for(session, job, pattern, outcomes);
+      result["name"] = fmt::format("{} {}", pattern, name_of(dtype));
+      result.erase("command");
+      session.add(std::move(result));
+    }
   }
 }
 

@@ -1,0 +1,71 @@
+import shlex
+
+import pytest
+
+KEYS = {"layout", "dtype", "loss", "worst_tensor", "worst_error", "bound"}
+ALL_FIVE = "verify --tp 2 --sp --ring 2 --dp 2 --ep 2 --pp 2 --zero 1"
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 8])
+def test_every_pattern_passes_in_every_type(shardbench, ranks):
+    results = shardbench("verify", ranks).passed().results
+    ran = [result for result in results if result["status"] == "pass"]
+    assert all(result["reason"] for result in results if result["status"] == "skip")
+    assert (len(ran) == len(results)) == (ranks == 8)
+    assert {result["dtype"] for result in ran} == {"fp64", "fp32", "bf16"}
+    for result in ran:
+        assert result.keys() >= KEYS and result["clipped"]
+        assert result["worst_error"] <= result["bound"]
+        assert result["dtype"] != "fp64" or result["bound"] == 1e-9
+        assert result["bytes_sent"] == result["bytes_sent_formula"]
+        assert (result["bytes_sent"] > 0) == (ranks > 1)
+
+
+@pytest.mark.parametrize("ranks", [6, 7, 9])
+def test_odd_worlds_cover_every_dimension(shardbench, ranks):
+    results = (
+        shardbench(
+            "verify --dtype fp64 --hidden 24 --ffn 20 --micro-batch 1 --model mini-llama"
+            if ranks == 9
+            else "verify --dtype fp64",
+            ranks,
+        )
+        .passed()
+        .results
+    )
+    layouts = [result["layout"] for result in results if result["status"] == "pass"]
+    # Nine ranks are tiled with groups of eight, into which the named model's twelve heads do not divide.
+    for axis in ("dp", "ring") if ranks == 9 else ("dp", "tp", "ulysses", "ring", "ep"):
+        assert max(layout[axis] for layout in layouts) == min(ranks, 8)
+    assert ranks != 9 or any(
+        "12 heads do not divide by tp 8" in result.get("reason", "") for result in results
+    )
+
+
+@pytest.mark.parametrize(("ranks", "more"), [(16, ""), (32, "--ulysses 2 --dtype fp64")])
+def test_all_dimensions_at_once(shardbench, ranks, more):
+    shardbench(f"{ALL_FIVE} {more}", ranks).passed()
+    estimate = f"{ALL_FIVE} {more} --model mini-mixtral --world {ranks} --check".replace("verify", "estimate")
+    assert shardbench(estimate).passed().results[0]["check"]["findings"] == []
+
+
+def test_the_loss_depends_on_the_seed_and_not_on_the_layout(shardbench):
+    def loss(flags, ranks):
+        return shardbench(f"verify --dtype fp64 {flags}", ranks).passed().results[0]["loss"]
+
+    alone = loss("--dp 1 --micro-batch 4", None)
+    assert loss("--zero 3 --micro-batch 1 --microbatches 2", 2) == pytest.approx(alone, rel=1e-12)
+    assert loss("--dp 1 --micro-batch 4 --seed 1", None) != pytest.approx(alone, rel=1e-6)
+
+
+def test_a_result_holds_the_command_that_repeats_it(shardbench):
+    flags = "--ep 2 --routing zipf:1.5 --capacity-factor 1.1 --no-pad --dropout 0.1 --seed 5 --dtype bf16"
+    first = shardbench(f"verify {flags}", 2).passed().results[0]
+    assert shardbench(shlex.split(first["command"])[4:], 2).passed().results[0] == first
+
+
+def test_wrong_numbers_exit_with_1(shardbench):
+    # Scores this large are beyond bf16, on one device already.
+    outcome = shardbench("verify --dp 2 --dtype bf16 --attention-gain 1000 --junit junit.xml", 2)
+    assert outcome.code == 1 and outcome.document["run"]["verdict"] == "fail"
+    assert "on one device alone" in outcome.results[0]["reason"]

@@ -1,0 +1,137 @@
+// What the default cases of `verify` leave out: each pattern at each degree, in its mixes and its corners.
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+
+#include "tests/support/jobs.h"
+#include "tests/training/cluster.h"
+
+namespace shardbench::test {
+namespace {
+
+std::string tiny(const std::string& flags) { return "--hidden 24 --ffn 22 --vocab 37 --head-dim 4 " + flags; }
+
+TEST(Layouts, RandomOnes) {
+  std::mt19937 random = seeded_random();
+  for (int i = 0; i < case_count(25); ++i) {
+    const auto [job, flags] = draw_job(random, cluster().control.size());
+    expect_verified(job, flags);
+  }
+}
+
+TEST(Layouts, TensorAndSequenceParallelWithZeroInEveryType) {
+  for (const auto& [world, tp] : {std::pair{1, 1}, {2, 2}, {3, 3}, {6, 3}, {8, 4}}) {
+    for (int zero = 1; zero <= 3; ++zero) {
+      for (const char* dtype : {"fp64", "fp32", "bf16"}) {
+        expect_verified(world, tiny(fmt::format("--tp {} --sp --zero {} --dtype {} --seq 12 --microbatches 2",
+                                                tp, zero, dtype)));
+      }
+    }
+  }
+}
+
+TEST(Layouts, KvHeadsThatAreFewerThanRanksOrStraddleThem) {
+  for (const char* flags : {"--tp 4 --kv-heads 2", "--tp 2 --kv-heads 3 --zero 3",
+                            "--tp 2 --kv-heads 1 --ulysses 2", "--ulysses 4 --kv-heads 3"}) {
+    for (const char* model : {"mini-qwen2", "mini-qwen3"})
+      expect_verified(8, tiny(fmt::format("--model {} --seq 8 {}", model, flags)));
+  }
+}
+
+TEST(Layouts, RanksWithoutAnyWordOrMlpColumn) {
+  expect_verified(4, "--model mini-gpt2 --tp 4 --vocab 7 --ffn 3");
+}
+
+TEST(Layouts, SequencesOfOneTokenAndOfSeveralTiles) {
+  expect_verified(2, tiny("--seq 1 --micro-batch 1 --zero 3"));
+  expect_verified(2, tiny("--seq 1040 --micro-batch 1 --heads 2 --layers 1 --ring 2 --ring-order plain"));
+}
+
+TEST(Layouts, EveryScheduleAloneAndWithDpZeroAndTp) {
+  for (const std::string_view schedule : kScheduleNames) {
+    for (int pp = 2; pp <= 4; ++pp) {
+      if (schedule == "dualpipe" && pp == 3) continue;
+      // The tied head joins the first and the last stage, and nine layers never divide.
+      const std::string flags = tiny(
+          fmt::format("--model mini-qwen3 --heads 2 --kv-heads 2 --layers 9 --seq 4 --schedule {} --pp {} ",
+                      schedule, pp));
+      expect_verified(pp, flags);
+      for (const char* with : {"--dp 2", "--zero 1", "--tp 2"}) expect_verified(2 * pp, flags + with);
+    }
+  }
+}
+
+TEST(Layouts, FewerMicrobatchesThanStages) {
+  for (const char* schedule : {"afab", "1f1b", "interleaved", "zb-h1", "zb-v"}) {
+    for (const int microbatches : {1, 3})
+      expect_verified(
+          4, tiny(fmt::format("--seq 4 --pp 4 --schedule {} --microbatches {}", schedule, microbatches)));
+  }
+}
+
+TEST(Layouts, ContextAndExpertsAtEachDegree) {
+  for (int degree = 2; degree <= 4; ++degree) {
+    for (const char* flags :
+         {"--ulysses {0} --zero 2 --kv-heads 1", "--ring {0} --ulysses 2 --recompute full",
+          "--ep {0} --tp 2 --sp --zero 3", "--ep {0} --ring {0} --ring-order plain --zero 1 --aux-loss 0.3",
+          "--ep {0} --ulysses {0} --capacity-factor 0.9 --zero 2"}) {
+      expect_verified(2 * degree, tiny(fmt::format(fmt::runtime(flags), degree)));
+    }
+  }
+}
+
+TEST(Layouts, SixExpertsOnTwoRanksOfWhichOneGetsNoToken) {
+  const std::string flags = "--model mini-mixtral --experts 6 --top-k 2 --ep 2 ";
+  expect_verified(2, flags);
+  for (const char* dtype : {"fp64", "fp32", "bf16"}) {
+    const Json experts = expect_verified(2, flags + "--routing one-expert --dtype " + dtype)["experts"];
+    EXPECT_EQ(experts["load_by_expert"], Json({192, 192, 0, 0, 0, 0}));
+    EXPECT_EQ(experts["load_by_rank"], Json({384, 0}));
+  }
+}
+
+TEST(Layouts, CapacityDropsAlikeWithAndWithoutPadding) {
+  const std::string flags = "--model mini-mixtral --ep 2 --routing zipf:1.5 --capacity-factor 1";
+  const Json padded = expect_verified(2, flags);
+  const Json unpadded = expect_verified(2, flags + " --no-pad");
+  EXPECT_GT(padded["experts"]["dropped_tokens"], 0);
+  EXPECT_EQ(padded["experts"]["dropped_tokens"], unpadded["experts"]["dropped_tokens"]);
+  EXPECT_EQ(padded["experts"]["padding_rows"],
+            padded["experts"]["dropped_tokens"]);  // at a factor of exactly 1
+  EXPECT_EQ(unpadded["experts"]["padding_rows"], 0);
+  EXPECT_LT(unpadded["bytes_by_group"]["ep"]["counted"], padded["bytes_by_group"]["ep"]["counted"]);
+}
+
+// Copies the two log-sum-exps of every merge aside.
+class MergeSpy : public Interceptor {
+ public:
+  void issue(const Operation& operation, Stream& stream, const std::function<void()>& launch) override {
+    if (operation.label.ends_with(".merge")) {
+      const View& total = operation.reads.at(1);
+      const View& block = operation.reads.at(3);
+      std::byte* staging = cluster().backend.device->staging().data();
+      stream.download(staging, total);
+      stream.download(staging + total.bytes(), block);
+      for (const auto done = stream.record(); !done->wait_for(std::chrono::seconds(1));) {
+      }
+      const auto* values = reinterpret_cast<const double*>(staging);
+      for (int64_t i = 0; i < total.size(); ++i)
+        widest = std::max(widest, std::abs(values[i] - values[total.size() + i]));
+    }
+    launch();
+  }
+
+  double widest = 0;
+};
+
+TEST(Layouts, BlockLogSumExpsMoreThanAHundredApart) {
+  for (int ring = 2; ring <= 4; ++ring) {
+    MergeSpy spy;
+    EXPECT_EQ(verify(job_from(ring, fmt::format("--ring {} --attention-gain 100 --layers 1", ring)),
+                     &spy)["status"],
+              "pass");
+    EXPECT_GT(cluster().control.max("the widest gap", {spy.widest}).front(), 100);
+  }
+}
+
+}  // namespace
+}  // namespace shardbench::test

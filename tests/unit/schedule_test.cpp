@@ -1,0 +1,99 @@
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+
+#include "patterns/simulator.h"
+#include "reference/formulas.h"
+#include "runtime/error.h"
+
+namespace shardbench {
+namespace {
+
+Layout pipeline(ScheduleKind kind, int pp, int chunks = 1) {
+  return {.pp = pp, .schedule = kind, .chunks = chunks};
+}
+
+Timeline run(const Layout& layout, int microbatches, const reference::PipelineCosts& costs = {}) {
+  const double share = static_cast<double>(layout.pp) / layout.stages();
+  return simulate(make_schedule(layout, microbatches),
+                  {costs.forward * share, costs.input_gradient * share, costs.weight_gradient * share});
+}
+
+template <class Check>
+void for_every_valid_schedule(const Check& check) {
+  for (size_t kind = 0; kind < kScheduleNames.size(); ++kind) {
+    for (int pp = 1; pp <= 8; ++pp) {
+      for (int m = 1; m <= 3 * pp + 2; ++m) {
+        for (int chunks = 1; chunks <= 3; ++chunks) {
+          const Layout layout = pipeline(static_cast<ScheduleKind>(kind), pp, chunks);
+          try {
+            validate_schedule(layout, m);
+          } catch (const UsageError&) {
+            continue;
+          }
+          SCOPED_TRACE(fmt::format("{} with {} microbatches", describe(layout), m));
+          check(layout, m);
+        }
+      }
+    }
+  }
+}
+
+TEST(Simulator, GivesTheKnownMakespans) {
+  using enum ScheduleKind;
+  EXPECT_EQ(run(pipeline(OneForwardOneBackward, 4), 8).makespan, 33);
+  EXPECT_EQ(run(pipeline(Interleaved, 4, 2), 8).makespan, 28.5);
+  EXPECT_EQ(run(pipeline(ZeroBubbleH1, 4), 8).makespan, 27);
+  EXPECT_EQ(run(pipeline(OneForwardOneBackward, 8), 24).makespan, 93);
+  EXPECT_EQ(run(pipeline(Interleaved, 8, 2), 24).makespan, 82.5);
+  EXPECT_EQ(run(pipeline(ZeroBubbleH1, 8), 24).makespan, 79);
+  // With a time of 1 per stage.
+  EXPECT_EQ(run(pipeline(DualPipeV, 4), 10, {2, 2, 2}).makespan, 66);
+  EXPECT_EQ(run(pipeline(DualPipeV, 8), 24, {2, 2, 2}).makespan, 158);
+  EXPECT_EQ(run(pipeline(DualPipeV, 4), 10, {20, 24, 16}).makespan, 600 + 72);
+  EXPECT_EQ(run(pipeline(OneForwardOneBackward, 4), 8).peak_live, (std::vector{4, 3, 2, 1}));
+}
+
+TEST(Simulator, AgreesWithTheClosedFormsWhereTheyApply) {
+  int compared = 0;
+  for_every_valid_schedule([&](const Layout& layout, int m) {
+    for (const reference::PipelineCosts& costs : {reference::PipelineCosts{}, {10, 12, 8}, {3, 1, 2}}) {
+      const Timeline timeline = run(layout, m, costs);
+      const reference::PipelineForms forms = reference::pipeline_forms(layout, m, costs);
+      EXPECT_DOUBLE_EQ(
+          std::ranges::max(timeline.peak_live) * static_cast<double>(layout.pp) / layout.stages(),
+          forms.peak_activations);
+      if (!forms.makespan) continue;
+      EXPECT_NEAR(timeline.makespan, *forms.makespan, 1e-9);
+      EXPECT_NEAR(timeline.bubble_fraction, forms.bubble_fraction.value_or(-1), 1e-9);
+      ++compared;
+    }
+  });
+  EXPECT_GT(compared, 1000);
+}
+
+TEST(Schedules, RunEveryPassExactlyOnceOnARankThatHoldsTheStage) {
+  for_every_valid_schedule([](const Layout& layout, int m) {
+    const Schedule schedule = make_schedule(layout, m);
+    std::map<std::pair<int, int>, std::string> passes;
+    for (int rank = 0; rank < layout.pp; ++rank) {
+      for (const Action& action : schedule.ranks[rank]) {
+        ASSERT_EQ(std::ranges::count(layout.stages_on(rank), action.stage), 1);
+        passes[{action.stage, action.microbatch}] += "FBIW"[static_cast<int>(action.kind)];
+      }
+    }
+    ASSERT_EQ(std::ssize(passes), layout.stages() * m);
+    for (const auto& [key, order] : passes) ASSERT_TRUE(order == "FB" || order == "FIW") << order;
+  });
+}
+
+TEST(Simulator, ReportsAScheduleThatCannotFinish) {
+  Schedule schedule = make_schedule(pipeline(ScheduleKind::OneForwardOneBackward, 2), 2);
+  std::swap(schedule.ranks[1][0], schedule.ranks[1][1]);
+  EXPECT_THROW(simulate(schedule), Failure);
+}
+
+}  // namespace
+}  // namespace shardbench
