@@ -177,6 +177,7 @@ Json run_trial(Control& control, Compute& compute, Trial& trial, bool in_place, 
 
 void run_collectives(Session& session, const SweepRequest& request, int warmup, int iters) {
   Control& control = session.control();
+  session.limit_open_links(0);
   std::vector<int64_t> sizes;
   Footprint footprint;
   control.agree("sizing the sweep", [&] {

@@ -316,7 +316,12 @@ void add_commands(CLI::App& app, Options& options) {
                        options.costs[i] = parse_number(flag, items[i], i == 0 ? 1e-9 : 0.0, 1e9);
                    });
   scheduling.text("--plot", "FILE.png", options.plot, "Draw the timeline");
-  for (CLI::App* offline : {estimate, schedule}) add_output_flags(offline, options);
+  for (CLI::App* offline : {estimate, schedule}) {
+    add_output_flags(offline, options);
+    const Flags common(offline, "Without effect here, so that a script can pass them to every command");
+    common.word("--backend", options.backend, {"auto", "cuda", "cpu"}, "");
+    common.number("--timeout", options.timeout_seconds, 0.1, 1e7, "");
+  }
 
   CLI::App* report = command(Command::Report, "report", "Turn result files into report.html and its figures");
   report->add_option("files", options.files, "Result files")->type_name("FILE")->required();

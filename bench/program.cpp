@@ -36,24 +36,22 @@ void run_command(Session& session) {
 // The results are complete without their report, so a node without Python does not change the verdict.
 void write_suite_report(Session& session) {
   const Options& options = session.options();
-  const std::filesystem::path report = std::filesystem::absolute(options.out) / "report.html";
+  const std::string results = suite_file(options, "results.json");
   try {
-    if (run_reports({"report", options.json, "--out", options.out}, &session.control().progress()) ==
-        kPassed) {
-      return print_note("Report: " + report.lexically_normal().string());
+    if (run_reports({"report", results, "--out=" + options.out}, &session.control().progress()) == kPassed) {
+      return print_note("Report: " + suite_file(options, "report.html"));
     }
   } catch (const Failure& error) {
     print_note(error.what());
   }
-  print_note(fmt::format("No report was written. Make it with: shardbench report {} --out {}", options.json,
+  print_note(fmt::format("No report was written. Make it with: shardbench report {} --out {}", results,
                          options.out));
 }
 
 // Before MPI starts, since that can fail too, and an older pass must not be taken for this run's.
 void clear_older_results(const Options& options) {
   std::error_code absent;
-  if (!options.out.empty())
-    std::filesystem::remove(std::filesystem::path(options.out) / "report.html", absent);
+  if (!options.out.empty()) std::filesystem::remove(suite_file(options, "report.html"), absent);
   try {
     const ResultLog incomplete(options);
   } catch (const UsageError&) {
@@ -61,16 +59,8 @@ void clear_older_results(const Options& options) {
   }
 }
 
-ExitCode run_on_cluster(Options options, Build build) {
+ExitCode run_on_cluster(const Options& options, Build build) {
   const bool suite = options.command == Command::Suite;
-  if (suite && (!options.json.empty() || !options.junit.empty())) {
-    throw UsageError("suite writes results.json and junit.xml into --out, and takes no --json or --junit");
-  }
-  if (suite) {
-    options.json = (std::filesystem::path(options.out) / "results.json").string();
-    options.junit = (std::filesystem::path(options.out) / "junit.xml").string();
-  }
-
   if (launched_first()) clear_older_results(options);
   Session session(options, build);
   ExitCode code = kPassed;
@@ -101,9 +91,7 @@ ExitCode run_without_cluster(const Options& options) {
     std::vector<std::string> arguments{"report", "--out=" + options.out, "--"};
     arguments.insert(arguments.end(), options.files.begin(), options.files.end());
     const ExitCode code = run_reports(arguments);
-    if (code == kPassed)
-      print_note("Report: " +
-                 (std::filesystem::absolute(options.out) / "report.html").lexically_normal().string());
+    if (code == kPassed) print_note("Report: " + suite_file(options, "report.html"));
     return code;
   }
   ResultLog log(options);

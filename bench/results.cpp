@@ -57,10 +57,20 @@ void refuse_same_file(const std::string& output, const std::string& other, const
 
 }  // namespace
 
-ResultLog::ResultLog(const Options& options) : json_path_(options.json), junit_path_(options.junit) {
-  refuse_same_file(json_path_, junit_path_, "--json and --junit");
-  for (const std::string& path : {json_path_, junit_path_}) {
-    const std::string model = options.job.model.value_or("");
+std::string suite_file(const Options& options, const char* name) {
+  return (std::filesystem::absolute(options.out) / name).lexically_normal().string();
+}
+
+ResultLog::ResultLog(const Options& options) {
+  if (!options.json.empty()) json_paths_.push_back(options.json);
+  if (!options.junit.empty()) junit_paths_.push_back(options.junit);
+  if (options.command == Command::Suite) {
+    json_paths_.push_back(suite_file(options, "results.json"));
+    junit_paths_.push_back(suite_file(options, "junit.xml"));
+  }
+  refuse_same_file(options.json, options.junit, "--json and --junit");
+  const std::string model = options.job.model.value_or("");
+  for (const std::string& path : {options.json, options.junit, options.plot}) {
     for (const std::string& config : {model, model + "/config.json"})
       refuse_same_file(path, config, "--model and an output");
     if (!path.empty()) check_writable(path);
@@ -137,9 +147,12 @@ Json ResultLog::document() const {
 }
 
 void ResultLog::save(bool final) const {
-  const auto wanted = [&](const std::string& path) { return !path.empty() && (final || !is_stream(path)); };
-  if (wanted(json_path_)) replace_file(json_path_, to_text(document_, 1) + "\n");
-  if (wanted(junit_path_)) replace_file(junit_path_, to_junit(document_));
+  for (const std::string& path : json_paths_) {
+    if (final || !is_stream(path)) replace_file(path, to_text(document_, 1) + "\n");
+  }
+  for (const std::string& path : junit_paths_) {
+    if (final || !is_stream(path)) replace_file(path, to_junit(document_));
+  }
 }
 
 }  // namespace shardbench

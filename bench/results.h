@@ -31,10 +31,13 @@ class ResultLog {
   void save(bool final) const;
 
   mutable std::mutex mutex_;
-  std::string json_path_;
-  std::string junit_path_;
+  std::vector<std::string> json_paths_;
+  std::vector<std::string> junit_paths_;
   Json document_;
 };
+
+// In the folder of --out.
+std::string suite_file(const Options& options, const char* name);
 
 std::string to_junit(const Json& document);
 

@@ -50,7 +50,6 @@ void run_schedule(const Options& options, ResultLog& log) {
     throw UsageError("{} stages x {} microbatches is above the limit of {}", layout.stages(), microbatches,
                      kMostActions);
   }
-  if (!options.plot.empty()) check_writable(options.plot);
 
   const reference::PipelineCosts costs{options.costs[0], options.costs[1], options.costs[2]};
   const double stage_share = static_cast<double>(layout.pp) / layout.stages();

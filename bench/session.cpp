@@ -124,14 +124,20 @@ void Session::describe_devices() {
 }
 
 ExitCode Session::conclude() {
-  control_.progress().advance("closing the communicators", true);
-  backend_.device->close_links();
+  limit_open_links(0);
   ExitCode code = kPassed;
   if (leads()) {
     code = log()->complete();
     print_summary(log()->document());
   }
   return static_cast<ExitCode>(control_.sum("sharing the verdict", {code}).front());
+}
+
+void Session::limit_open_links(size_t most) {
+  if (control_.sum("counting communicators", {backend_.device->open_links() > most ? 1 : 0}).front() == 0)
+    return;
+  control_.progress().advance("closing the communicators", true);
+  backend_.device->close_links();
 }
 
 void Session::add(Json result) {

@@ -39,6 +39,9 @@ class Session {
   // Only rank 0's result counts.
   void add(Json result);
 
+  // Collective, between cases. Connecting is slow, but each NCCL communicator holds GPU memory, so they are
+  // kept only while no rank has more than `most`.
+  void limit_open_links(size_t most);
   // Collective. Rank 0 gets everybody's.
   std::vector<Json> gather(const std::string& label, const Json& own);
   // The command that runs a job again.

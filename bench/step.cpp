@@ -141,6 +141,7 @@ Json all_to_all_rate(const std::vector<Json>& ranks) {
 void run_step(Session& session, const Job& job, int warmup, int iters) {
   Control& control = session.control();
   Device& device = *session.backend().device;
+  session.limit_open_links(0);
   Footprint footprint;
   control.agree("sizing the step", [&] {
     check_state_fits(job, control.rank(), device, control.local_size());

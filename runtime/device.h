@@ -84,6 +84,7 @@ class Device {
 
   // Collective over `ranks` (world numbers) the first time; links are kept because connecting is slow.
   Link& link(const std::string& name, const std::vector<int>& ranks);
+  size_t open_links() const { return links_.size(); }
   // Collective. Call with nothing in flight.
   void close_links();
 

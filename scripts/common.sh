@@ -59,7 +59,7 @@ missing_packages() {
   if find_nvcc >/dev/null && ! has_nccl && apt-cache show libnccl-dev &>/dev/null; then echo libnccl-dev; fi
   find_python "jinja2, matplotlib" >/dev/null || echo python3-jinja2 python3-matplotlib
   [[ ${1:-} == tests ]] || return 0
-  has_header gtest/gtest.h || echo libgtest-dev
+  has_header gmock/gmock.h || echo libgtest-dev libgmock-dev
   if find_nvcc >/dev/null && ! has_library libboost_context.so; then echo libboost-context-dev; fi
   find_python "jinja2, matplotlib, pytest" >/dev/null || echo python3-jinja2 python3-matplotlib python3-pytest
 }

@@ -23,11 +23,11 @@ if $stand_in; then
   gpus=1 program=tests/shardbench-standin tests=tests/backend-tests-standin
   export CUDA_VISIBLE_DEVICES=0
   small=(--model mini-llama --seq 32)
-  speed=("${small[@]}") sweep=(-b 1K -e 64K -f 8)
+  speed=("${small[@]}") sweep=(-b 1K -e 64K -f 8) every=(--heads 2 --seq 4)
 else
   gpus=$(count_gpus) program=shardbench tests=tests/backend-tests
   small=(--model wide --seq 256)
-  speed=(--model medium --seq 2048 --micro-batch 2) sweep=(-b 1K -e 256M -f 8)
+  speed=(--model medium --seq 2048 --micro-batch 2) sweep=(-b 1K -e 256M -f 8) every=()
 fi
 if ((gpus == 0)); then
   echo "gpu-check: nvidia-smi shows no GPU" >&2
@@ -64,6 +64,6 @@ fi
 shardbench step 30 "$gpus" step "${speed[@]}" --dtype bf16
 shardbench collectives 20 "$gpus" collectives "${sweep[@]}"
 shardbench verify-fp64 50 4 verify --tp 2 --sp --zero 3 "${small[@]}" --dtype fp64
-shardbench verify-bf16 120 "$several" verify --dtype bf16
+shardbench verify-bf16 120 "$several" verify "${every[@]}" --dtype bf16
 
 python3 scripts/merge_stages.py "$parts" "$out"

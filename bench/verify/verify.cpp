@@ -9,6 +9,8 @@
 namespace shardbench {
 namespace {
 
+constexpr size_t kMostOpenLinks = 12;
+
 // A case as jobs: one for each type, and otherwise alike.
 struct Planned {
   std::string pattern;
@@ -148,6 +150,7 @@ void run_verify(Session& session, const JobRequest& request) {
   if (session.on_cuda()) check_devices(session, request);
   for (const Planned& planned : cases) {
     if (!planned.jobs.empty()) run_case(session, planned);
+    session.limit_open_links(kMostOpenLinks);
     if (planned.skip_reason.empty()) continue;
     session.add({{"kind", "verify"},
                  {"name", planned.pattern},

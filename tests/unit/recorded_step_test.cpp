@@ -135,6 +135,8 @@ TEST(Memory, OfAPipelineRankIsItsSimulatedLiveMicrobatches) {
     const RankAccount counted = account(job, rank);
     return static_cast<double>(counted.peak_bytes - counted.state_bytes);
   };
+  // Between the halves of a split backward pass, a layer keeps four more gradients of the hidden size.
+  const double extra = 4 * 384 / (5 * 384 + 640 + 3 * 4096.0);
   const double whole_model = working(job_from(1, model), 0);
   for (const std::string_view schedule : kScheduleNames) {
     const Job job = job_from(4, fmt::format("{} --pp 4 --schedule {}", model, schedule));
@@ -142,8 +144,18 @@ TEST(Memory, OfAPipelineRankIsItsSimulatedLiveMicrobatches) {
     for (int rank = 0; rank < 4; ++rank) {
       const double live = working(job, rank) / (whole_model / job.layout.stages());
       EXPECT_EQ(account(job, rank).peak_live, timeline.peak_live[rank]);
-      // Between the halves of a split backward pass, gradients take the place of what has been freed.
-      EXPECT_NEAR(live / timeline.peak_live[rank], 1, 0.08) << schedule << " rank " << rank;
+      double held = 0;
+      double expected = 0;
+      for (const TimedAction& timed : timeline.ranks[rank]) {
+        const ActionKind kind = timed.action.kind;
+        held += kind == ActionKind::Forward         ? 1
+                : kind == ActionKind::InputGradient ? extra
+                : kind == ActionKind::Backward      ? -1
+                                                    : -1 - extra;
+        expected = std::max(expected, held);
+      }
+      // What is left over is the temporaries of one of a stage's 8 or 16 layers.
+      EXPECT_NEAR(live, expected, 1.0 / 8) << schedule << " rank " << rank;
     }
   }
 }
