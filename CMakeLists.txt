@@ -4,6 +4,7 @@ project(shardbench VERSION 0.1.0 LANGUAGES C CXX)
 set(SHARDBENCH_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO (if nvcc is found)")
 set_property(CACHE SHARDBENCH_CUDA PROPERTY STRINGS AUTO ON OFF)
 option(SHARDBENCH_TESTS "Build the tests" ON)
+option(SHARDBENCH_STANDIN "With CUDA and the tests, build the stand-in for the GPU libraries" ON)
 option(SHARDBENCH_WERROR "Treat warnings as errors" ON)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -45,6 +45,7 @@ void override_sizes(ModelConfig& model, const JobRequest& request) {
   const bool multi_head = model.kv_heads == model.heads;
   const bool heads_fill_hidden = model.heads * model.head_dim == model.hidden;
   const bool gpt2 = model.family == Family::Gpt2;
+  if (gpt2 && model.ffn == 4 * model.hidden) model.ffn = 4 * request.hidden.value_or(model.hidden);
   model.layers = request.layers.value_or(model.layers);
   model.hidden = request.hidden.value_or(model.hidden);
   model.heads = request.heads.value_or(model.heads);
@@ -199,7 +200,22 @@ Json describe(const Job& job) {
             {"micro_batch", job.micro_batch},
             {"microbatches", job.microbatches},
             {"global_batch", job.global_batch()},
-            {"seed", job.seed}};
+            {"seed", job.seed},
+            {"dropout", job.dropout},
+            {"attention_gain", job.attention_gain},
+            {"routing", describe(job.routing)},
+            {"aux_loss", job.routing.aux_loss},
+            {"capacity_factor", job.routing.capacity_factor},
+            {"pad", job.routing.pad}};
+  // Not an error, so that one script can run a layout on any number of ranks.
+  const char* idle = layout.sp && layout.tp == 1                              ? "--sp needs --tp"
+                     : layout.schedule != Layout().schedule && layout.pp == 1 ? "--schedule needs --pp"
+                     : layout.ring_order != Layout().ring_order && layout.ring == 1
+                         ? "--ring-order needs --ring"
+                         : nullptr;
+  if (idle != nullptr)
+    json["warning"] =
+        fmt::format("{} above 1 to send anything, so this case does not test its communication", idle);
   return json;
 }
 

@@ -45,18 +45,21 @@ class Flags {
   Flags(CLI::App* app, std::string heading, bool* any_given = nullptr)
       : app_(app), heading_(std::move(heading)), any_given_(any_given) {}
 
-  // `read` gets the flag's name, for its errors, and the value.
-  CLI::Option* value(Text names, Text type, Text help, const std::function<void(Text, Text)>& read) const {
+  // `read` gets the flag's name, for its errors, and the value: the last one, or each if the flag `repeats`.
+  CLI::Option* value(Text names, Text type, Text help, const std::function<void(Text, Text)>& read,
+                     bool repeats = false) const {
     const std::string flag =
         names.substr(names.find("--"), names.find(',', names.find("--")) - names.find("--"));
-    const auto on_value = [read, flag, given = any_given_](Text text) {
+    const auto on_values = [read, flag, repeats, given = any_given_](const CLI::results_t& texts) {
       if (given != nullptr) *given = true;
-      read(flag, text);
+      for (Text text : texts) {
+        // An empty variable in a script would otherwise make a flag swallow the next one.
+        if (text.starts_with("--")) throw UsageError("{} needs a value, and is followed by {}", flag, text);
+        if (repeats || &text == &texts.back()) read(flag, text);
+      }
+      return true;
     };
-    return app_->add_option_function<std::string>(names, on_value, help)
-        ->type_name(type)
-        ->group(heading_)
-        ->take_last();
+    return app_->add_option(names, on_values, help)->type_name(type)->group(heading_)->take_all();
   }
 
   void toggle(Text names, bool& target, Text help, bool value = true) const {
@@ -100,9 +103,12 @@ class Flags {
   }
 
   void list(Text names, Text type, Text help, const std::function<void(Text, Text)>& read_item) const {
-    value(names, type, help, [read_item](Text flag, Text text) {
-      for (Text item : split(text, ',')) read_item(flag, item);
-    });
+    value(
+        names, type, help,
+        [read_item](Text flag, Text text) {
+          for (Text item : split(text, ',')) read_item(flag, item);
+        },
+        true);
   }
 
  private:
@@ -197,8 +203,13 @@ void add_layout_flags(CLI::App* app, JobRequest& job) {
   flags.choice<bool>("--overlap", layout.overlap, std::array{"off", "on"},
                      "Run communication beside compute (default on)");
   flags.value("--order", "AXIS,...", "Rank order, fastest first (default tp,ulysses,ring,dp,pp)",
-              [&layout](Text /*flag*/, Text text) {
+              [&layout](Text flag, Text text) {
                 layout.order = split(text, ',');
+                for (Text axis : layout.order) {
+                  parse_choice(flag, axis, Layout().order);
+                  if (std::ranges::count(layout.order, axis) > 1)
+                    throw UsageError("{} {} names {} twice", flag, text, axis);
+                }
                 for (Text axis : Layout().order) {
                   if (std::ranges::count(layout.order, axis) == 0) layout.order.push_back(axis);
                 }

@@ -39,7 +39,7 @@ void print_verify(const Json& result, bool first) {
     fmt::print("\nverify: three steps against one device\n  {:<6}{:<74}{:>9}{:>9}{:>6}\n", "", "case",
                "error", "bound", "used");
   if (!result.contains("bound")) return fmt::print("  {:<6}{}\n", status(result), text(result["name"]));
-  fmt::print("  {:<6}{:<74}{:>9.1e}{:>9.1e}{:>5.0f}%\n", status(result), text(result["name"]),
+  fmt::print("  {:<6}{:<74}{:>9.1e}{:>9.1e} {:>4.0f}%\n", status(result), text(result["name"]),
              number(result["worst_error"]), number(result["bound"]), 100 * number(result["bound_used"]));
 }
 
@@ -133,7 +133,7 @@ void print_job(const Json& result) {
                                          : ", and " + bytes(result["peak_pinned_bytes"]) + " on the host"));
   print_patterns(result);
   if (result.contains("groups")) print_groups(result["groups"]);
-  if (result.contains("warning")) row("warning", text(result["warning"]));
+
   if (!result.contains("check")) return;
   const Json& findings = result["check"]["findings"];
   if (findings.empty())
@@ -241,6 +241,7 @@ void print_result(const Json& result, const Json& previous) {
   } else {
     print_job(result);
   }
+  if (result.contains("warning")) fmt::print("        warning: {}\n", text(result["warning"]));
   if (result.contains("reason")) fmt::print("        {}\n", text(result["reason"]));
   if (result["status"] == "fail" && result.contains("command"))
     fmt::print("        again: {}\n", text(result["command"]));

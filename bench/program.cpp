@@ -102,6 +102,9 @@ ExitCode run_without_cluster(const Options& options) {
   } catch (const UsageError& error) {
     log.end_early(error.what(), kBadUsage);
     throw;
+  } catch (const std::exception& error) {
+    log.end_early(error.what(), kBroken);
+    throw;
   }
 }
 

@@ -62,18 +62,28 @@ std::string suite_file(const Options& options, const char* name) {
 }
 
 ResultLog::ResultLog(const Options& options) {
-  if (!options.json.empty()) json_paths_.push_back(options.json);
-  if (!options.junit.empty()) junit_paths_.push_back(options.junit);
+  // One bad path must not leave an older pass at the others, so they are all tried before it is reported.
+  std::string refusal;
+  const auto accept = [&](const std::string& path, const std::string& other_output,
+                          std::vector<std::string>* paths) {
+    if (path.empty()) return;
+    try {
+      const std::string model = options.job.model.value_or("");
+      for (const std::string& config : {model, model + "/config.json"})
+        refuse_same_file(path, config, "--model and an output");
+      refuse_same_file(path, other_output, "two outputs");
+      check_writable(path);
+      if (paths != nullptr) paths->push_back(path);
+    } catch (const UsageError& error) {
+      if (refusal.empty()) refusal = error.what();
+    }
+  };
+  accept(options.json, "", &json_paths_);
+  accept(options.junit, options.json, &junit_paths_);
+  accept(options.plot, options.json, nullptr);
   if (options.command == Command::Suite) {
-    json_paths_.push_back(suite_file(options, "results.json"));
-    junit_paths_.push_back(suite_file(options, "junit.xml"));
-  }
-  refuse_same_file(options.json, options.junit, "--json and --junit");
-  const std::string model = options.job.model.value_or("");
-  for (const std::string& path : {options.json, options.junit, options.plot}) {
-    for (const std::string& config : {model, model + "/config.json"})
-      refuse_same_file(path, config, "--model and an output");
-    if (!path.empty()) check_writable(path);
+    accept(suite_file(options, "results.json"), options.junit, &json_paths_);
+    accept(suite_file(options, "junit.xml"), options.json, &junit_paths_);
   }
   document_ = {{"schema", kSchema},
                {"run",
@@ -88,7 +98,12 @@ ResultLog::ResultLog(const Options& options) {
                  {"devices", Json::array()},
                  {"environment", relevant_environment()}}},
                {"results", Json::array()}};
-  save(false);
+  if (refusal.empty()) {
+    save(false);
+    return;
+  }
+  end_early(refusal, kBadUsage);
+  throw UsageError("{}", refusal);
 }
 
 void ResultLog::describe_run(const Json& facts) {

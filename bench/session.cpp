@@ -27,7 +27,9 @@ Session::Session(const Options& options, Build build)
 void Session::start() {
   control_.agree("opening the result files", [&] {
     if (!leads()) return;
-    if (!options_.out.empty()) make_writable_folder(options_.out);
+    for (const std::string& folder : {options_.out, options_.dump}) {
+      if (!folder.empty()) make_writable_folder(folder);
+    }
     log_.emplace(options_);
     control_.on_abort([this](const std::string& reason) { return log()->end_early(reason, kBroken); });
   });

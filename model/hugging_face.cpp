@@ -307,6 +307,11 @@ ModelConfig parse_hugging_face_config(const std::string& text, const std::string
   if (keys.has_content("quantization_config")) {
     keys.refuse("quantization_config is not implemented; remove it to train the same shapes unquantised");
   }
+  // For these, a null is a broken file, and the default would quietly make it another model.
+  for (const char* key : {"hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
+                          "vocab_size", "n_embd", "n_layer", "n_head"}) {
+    if (keys.is_null(key)) keys.refuse(fmt::format("{} is null, but must be a number", key));
+  }
   if (model.family == Family::Gpt2) {
     read_gpt2(keys, model);
   } else {

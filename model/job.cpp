@@ -32,8 +32,8 @@ void validate_model(const ModelConfig& model) {
                      model.heads, model.heads, model.kv_heads);
   }
   if (!model.learned_positions() && model.head_dim % 2 != 0) {
-    throw UsageError("RoPE needs an even head size, and a hidden size of {} with {} heads gives {}",
-                     model.hidden, model.heads, model.head_dim);
+    throw UsageError("RoPE needs an even head size, not {}; change --head-dim, or --hidden and --heads",
+                     model.head_dim);
   }
   if (std::max({model.hidden, model.heads * model.head_dim, model.ffn, model.experts.ffn, model.vocab,
                 model.layers * model.experts.count}) > kWidest) {
@@ -88,10 +88,6 @@ void validate_sharding(const ModelConfig& model, const Layout& layout) {
     throw UsageError("{} data ranks (dp x ulysses x ring) do not divide by --dp-shard {}; use {}",
                      layout.data_ranks(), layout.dp_shard, list_divisors(layout.data_ranks()));
   }
-  if (!std::ranges::is_permutation(layout.order, Layout().order)) {
-    throw UsageError("--order {} must name each of {} at most once", fmt::join(layout.order, ","),
-                     fmt::join(Layout().order, ", "));
-  }
 }
 
 void validate_experts(const Job& job) {
@@ -106,6 +102,10 @@ void validate_experts(const Job& job) {
         job.model.name);
   }
   if (!routing.pad && routing.capacity_factor == 0) throw UsageError("--no-pad needs --capacity-factor");
+  if (routing.buffer_factor > 0 && routing.buffer_factor < 1 && routing.capacity_factor == 0) {
+    throw UsageError("--expert-buffer {} is less than an even load, and must overflow; use 1 or more",
+                     routing.buffer_factor);
+  }
   const std::string fitting = list_divisors(std::gcd<int64_t>(experts, layout.data_ranks()));
   if (experts % layout.ep != 0) {
     throw UsageError("{} experts do not divide by ep {}; on {} data ranks use {}", experts, layout.ep,

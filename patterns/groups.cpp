@@ -68,6 +68,10 @@ Groups::Groups(Runtime& runtime, const Job& job, const Mesh& mesh)
       ep(runtime, members.ep, world_rank, job.layout.overlap),
       expert{{runtime, members.expert_shards, world_rank, job.layout.overlap},
              {runtime, members.expert_replicas, world_rank, job.layout.overlap}},
-      twins(runtime, members.twins, world_rank, job.layout.overlap) {}
+      twins(runtime, members.twins, world_rank, job.layout.overlap) {
+  ulysses.connect(first_ranks(ulysses.size()), first_ranks(ulysses.size()));
+  ring.connect({(ring.rank() + 1) % ring.size()}, {(ring.rank() + ring.size() - 1) % ring.size()});
+  ep.connect(first_ranks(ep.size()), first_ranks(ep.size()));
+}
 
 }  // namespace shardbench

@@ -60,12 +60,7 @@ void Pipeline::connect(const std::vector<Hop>& hops, const Groups& groups, bool 
     const Group pair{"pp", {ranks[from], ranks[to]}};
     Communicator& link =
         links_.try_emplace({from, to}, compute_, pair, groups.world_rank, overlap).first->second;
-    // NCCL's first message to a peer blocks the host until the peer arrives. Better here than in a step.
-    const Tensor greeting = compute_.empty(DType::F32, 1, 1);
-    compute_.run("pp.connect", Fill{greeting});
-    (from == rank_ ? link.exchange("pp.connect", {{1, greeting}}, {})
-                   : link.exchange("pp.connect", {}, {{0, greeting}}))
-        .wait();
+    from == rank_ ? link.connect({1}, {}) : link.connect({}, {0});
   }
 }
 

@@ -100,6 +100,21 @@ Pending Communicator::exchange(const std::string& label, const std::vector<Messa
   return post(label, std::move(collective), std::move(tensors));
 }
 
+void Communicator::connect(const std::vector<int>& send_to, const std::vector<int>& receive_from) {
+  if (link_ == nullptr) return;
+  const std::string label = group_->name + ".connect";
+  const Tensor greeting = runtime_->empty(DType::I32, 1, 1);
+  runtime_->upload(label, greeting, std::vector{rank_});
+  std::vector<Message> sends(send_to.size());
+  std::vector<Message> receives(receive_from.size());
+  std::ranges::transform(send_to, sends.begin(), [&](int peer) { return Message{peer, greeting}; });
+  std::ranges::transform(receive_from, receives.begin(), [&](int peer) {
+    return Message{peer, runtime_->empty_like(greeting)};
+  });
+  exchange(label, sends, receives).wait();
+  runtime_->synchronize();  // the next connection allocates too
+}
+
 Pending Communicator::post(const std::string& label, Collective collective, std::vector<Tensor> tensors) {
   validate(collective, rank_, size());
   if (link_ == nullptr) {

@@ -40,6 +40,10 @@ class Communicator {
   Pending exchange(const std::string& label, const std::vector<Message>& sends,
                    const std::vector<Message>& receives);
 
+  // Collective over the peers named. NCCL connects two ranks at their first message, which blocks the host
+  // and allocates on the device. Neither may happen inside a step.
+  void connect(const std::vector<int>& send_to, const std::vector<int>& receive_from);
+
  private:
   Pending post(const std::string& label, Collective collective, std::vector<Tensor> tensors);
   void copy_locally(const std::string& label, const View& from, const View& to);

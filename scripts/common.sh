@@ -6,6 +6,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 2
 # Open MPI's permissions, as variables because other launchers would refuse its flags.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+# By default it binds each of two ranks, with all its threads, to one core.
+export OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_policy=none
 
 has() { command -v "$1" >/dev/null; }
 
@@ -39,12 +41,15 @@ has_nccl() {
 }
 
 count_gpus() {
-  if [[ -v CUDA_VISIBLE_DEVICES ]] && nvidia-smi -L &>/dev/null; then
-    tr ',' '\n' <<<"$CUDA_VISIBLE_DEVICES" | grep -cv -e '^-' -e '^$' || true
-  else
-    nvidia-smi -L 2>/dev/null | grep -c '^GPU' || true
-  fi
+  local present visible
+  present=$(nvidia-smi -L 2>/dev/null | grep -c '^GPU' || true)
+  visible=$(tr ',' '\n' <<<"${CUDA_VISIBLE_DEVICES-}" | grep -cv -e '^-' -e '^$' || true)
+  [[ -v CUDA_VISIBLE_DEVICES ]] && ((visible < present)) && present=$visible
+  echo "$present"
 }
+
+# Needs no driver.
+has_nvidia_device() { grep -qsx 0x10de /sys/bus/pci/devices/*/vendor; }
 
 # Prints Debian package names. `tests` adds what the tests need.
 missing_packages() {
@@ -56,7 +61,10 @@ missing_packages() {
   has_header fmt/core.h || echo libfmt-dev
   has_header CLI/CLI.hpp || echo libcli11-dev
   has_header nlohmann/json.hpp || echo nlohmann-json3-dev
-  if find_nvcc >/dev/null && ! has_nccl && apt-cache show libnccl-dev &>/dev/null; then echo libnccl-dev; fi
+  if find_nvcc >/dev/null && ! has_nccl; then
+    [[ $EUID != 0 ]] || apt-get update -qq >&2 || true # only NVIDIA's repository has the package
+    if apt-cache show libnccl-dev &>/dev/null; then echo libnccl-dev; fi
+  fi
   find_python "jinja2, matplotlib" >/dev/null || echo python3-jinja2 python3-matplotlib
   [[ ${1:-} == tests ]] || return 0
   has_header gmock/gmock.h || echo libgtest-dev libgmock-dev
@@ -81,8 +89,11 @@ install_packages() {
 
 # Prints ON or OFF. SHARDBENCH_CUDA in the environment decides, if it is set.
 wants_cuda() {
-  if [[ ${SHARDBENCH_CUDA:-AUTO} != AUTO ]]; then
-    echo "$SHARDBENCH_CUDA"
+  local wish=${SHARDBENCH_CUDA:-auto}
+  if [[ ${wish,,} =~ ^(off|no|false|0)$ ]]; then
+    echo OFF
+  elif [[ ${wish,,} != auto ]]; then
+    echo ON
   elif ! find_nvcc >/dev/null; then
     echo OFF
   elif ! has_nccl || "$(find_nvcc)" --version | grep -Eq 'release ([0-9]|1[01])\.'; then

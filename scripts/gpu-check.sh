@@ -1,22 +1,24 @@
 #!/usr/bin/env bash
 # Checks the CUDA backend on real GPUs, even a single one. Installs nothing and needs no network.
 #
-#   scripts/gpu-check.sh [--out FILE.json] [--prebuilt BUILD_FOLDER] [--stand-in]
+#   scripts/gpu-check.sh [--out FILE.json] [--prebuilt BUILD_FOLDER] [--time-factor N] [--stand-in]
 #
-# --prebuilt uses the programs of an existing build. --stand-in rehearses the script on the tests' stand-in.
+# --prebuilt uses the programs of an existing build. --time-factor multiplies the stages' time limits.
+# --stand-in rehearses the script on the tests' stand-in.
 set -euo pipefail
-out=$PWD/gpu-check.json prebuilt='' stand_in=false
+out=$PWD/gpu-check.json prebuilt='' stand_in=false factor=1
 while (($# > 0)); do
   case $1 in
     --out) out=$(realpath -m "${2:?--out needs a file}") && shift ;;
     --prebuilt) prebuilt=$(realpath "${2:?--prebuilt needs a folder}") && shift ;;
+    --time-factor) factor=${2:?--time-factor needs a whole number} && shift ;;
     --stand-in) stand_in=true ;;
-    *) sed -n '2,6s/^# \?//p' "$0" >&2 && exit 2 ;;
+    *) sed -n '2,7s/^# \?//p' "$0" >&2 && exit 2 ;;
   esac
   shift
 done
 source "$(dirname "$0")/common.sh"
-: >"$out" || exit 2 # an older verdict must not outlive this run
+: >"$out" && rm "$out" || exit 2 # it must be writable, and an older verdict must not outlive this run
 
 build=${prebuilt:-build-gpu}
 if $stand_in; then
@@ -31,12 +33,16 @@ else
 fi
 if ((gpus == 0)); then
   echo "gpu-check: nvidia-smi shows no GPU" >&2
-  rm -f "$out"
   exit 2
 fi
 if [[ -z $prebuilt ]]; then
+  if ! has_header gmock/gmock.h; then
+    echo "gpu-check: GoogleTest is missing; install libgtest-dev and libgmock-dev, or use --prebuilt" >&2
+    exit 2
+  fi
   architectures=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | sort -u | paste -sd ';' || true)
-  configure -B "$build" -DSHARDBENCH_CUDA=ON -DSHARDBENCH_TESTS=ON -DCMAKE_CUDA_ARCHITECTURES="${architectures:-90}"
+  configure -B "$build" -DSHARDBENCH_CUDA=ON -DSHARDBENCH_TESTS=ON -DSHARDBENCH_STANDIN="$stand_in" \
+    -DCMAKE_CUDA_ARCHITECTURES="${architectures:-90}"
   cmake --build "$build" --parallel "$(nproc)" --target "${program##*/}" "${tests##*/}"
 fi
 
@@ -44,7 +50,7 @@ parts=$(mktemp -d)
 trap 'rm -rf "$parts"' EXIT
 # stage NAME SECONDS RANKS COMMAND...: the limits add up to six minutes.
 stage() {
-  local name=$1 limit=$2 ranks=$3 share=() status=0
+  local name=$1 limit=$(($2 * factor)) ranks=$3 share=() status=0
   ((ranks <= gpus)) || share=(--share-gpu)
   echo "== $name"
   timeout --kill-after 5 "$limit" mpirun -np "$ranks" "${@:4}" --backend cuda "${share[@]}" 2>&1 </dev/null |
@@ -56,6 +62,7 @@ shardbench() { stage "$1" "$2" "$3" "$build/$program" "${@:4}" --json "$parts/$1
 several=$((gpus > 2 ? gpus : 2))
 stage kernels 50 1 "$build/$tests" --gtest_brief=1
 stage conformance 40 2 "$build/$tests" --gtest_brief=1 '--gtest_filter=-*Kernel.*'
+if nvcc=$(find_nvcc); then PATH=$PATH:$(dirname "$(realpath "$nvcc")"); fi
 if ! $stand_in && has compute-sanitizer; then
   stage sanitizer 50 1 compute-sanitizer --error-exitcode 1 "$build/$program" verify --dp 1 --model mini-mixtral --dtype bf16
 else

@@ -15,8 +15,9 @@ def stage_result(folder: Path, name: str, outcome: str) -> dict[str, str]:
         result.update(status="skip", reason="its tool is not installed, or does not apply")
     elif outcome != "0":
         log = (folder / f"{name}.log").read_text(errors="replace")[-LOG_TAIL:]
-        what = "ran out of time" if int(outcome) == TIMED_OUT else f"exit code {outcome}"
-        result.update(status="fail" if int(outcome) == WRONG_NUMBERS else "error", reason=f"{what}\n{log}")
+        what = "ran out of time (see --time-factor)" if int(outcome) == TIMED_OUT else f"exit code {outcome}"
+        # mpirun also exits with 1, so only a stage's own results can say that its numbers were wrong.
+        result.update(status="error", reason=f"{what}\n{log}")
     return result
 
 

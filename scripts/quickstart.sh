@@ -18,6 +18,8 @@ if [[ $cuda == ON ]] && ((gpus > 0)); then
 else
   # With CUDA built in, `auto` turns a GPU that is present but broken into an error.
   ranks=$(($(nproc) >= 4 ? 4 : 2)) backend=$([[ $cuda == ON ]] && echo auto || echo cpu)
-  ((gpus == 0)) || echo "This machine has $gpus GPUs, but the build has no CUDA backend: testing the CPU only." >&2
 fi
 mpirun -np "$ranks" build/shardbench suite --preset quick --backend "$backend" --out "$out"
+if [[ $cuda == OFF ]] && { has_nvidia_device || ((gpus > 0)); }; then
+  echo "WARNING: this machine's GPUs were NOT tested. Install the CUDA Toolkit and NCCL, and run this again." >&2
+fi

@@ -21,7 +21,7 @@ add_executable(training-tests)
 target_link_libraries(training-tests PRIVATE training_tests shardbench_gpu)
 add_mpi_test(training.cpu 8 COMMAND $<TARGET_FILE:training-tests> cpu PROPERTIES TIMEOUT 900)
 
-if(SHARDBENCH_WITH_CUDA)
+if(SHARDBENCH_WITH_CUDA AND SHARDBENCH_STANDIN)
   add_subdirectory(standin)
   add_executable(shardbench-standin standin_main.cpp)
   target_link_libraries(shardbench-standin PRIVATE shardbench_bench shardbench_standin_gpu)

@@ -36,7 +36,20 @@ class CaseList {
 
   // The smallest, above 1.
   int factor() const { return ranks_ == 1 ? 1 : ranks_ / largest_divisor(ranks_, ranks_ - 1); }
-  std::vector<Case> take() const { return {cases_.begin(), cases_.end()}; }
+
+  // What the user has set wins over what a case would like.
+  std::vector<Case> take() const {
+    const Routing& routing = user_.routing;
+    const bool routes =
+        routing.kind != RoutingKind::Learned || routing.aux_loss != 0 || routing.capacity_factor != 0;
+    std::vector<Case> cases(cases_.begin(), cases_.end());
+    for (Case& each : cases) {
+      if (user_.dropout > 0) each.request.dropout = user_.dropout;
+      if (user_.attention_gain != 1) each.request.attention_gain = user_.attention_gain;
+      if (routes) each.request.routing = routing;
+    }
+    return cases;
+  }
 
  private:
   const JobRequest& user_;

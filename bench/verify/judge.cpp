@@ -77,6 +77,17 @@ std::vector<double> floored(const Parameters& parameters, std::vector<double> sq
     const double typical = total / elements * static_cast<double>(parameters.all()[i].size());
     squares[i] = std::max(squares[i], kFloorShare * kFloorShare * typical);
   }
+  // A softmax ignores what all keys have in common, so a key bias's gradient is a sum that cancels, wholly
+  // or but for RoPE. It rounds on the scale of its terms, which the query bias shows.
+  constexpr std::string_view kKeyBias = "k_proj.bias";
+  for (size_t i = 0; i < squares.size(); ++i) {
+    const Parameter& key = parameters.all()[i];
+    if (!key.name.ends_with(kKeyBias)) continue;
+    const int query =
+        parameters.index_of(key.name.substr(0, key.name.size() - kKeyBias.size()) + "q_proj.bias");
+    squares[i] = std::max(squares[i], squares[query] * static_cast<double>(key.size()) /
+                                          static_cast<double>(parameters[query].size()));
+  }
   return squares;
 }
 
@@ -129,17 +140,21 @@ std::vector<Deviation> compare(const Parameters& parameters, const Snapshot& act
     all.push_back(deviation(quantity, name, actual.*which, reference.*which,
                             sum_of_squares((reference.*which).values)));
   };
+  const auto add_parameter = [&](Quantity quantity, const char* what, int i,
+                                 std::vector<Observed> Snapshot::*which, double scale) {
+    Deviation& added = all.emplace_back(
+        deviation(quantity, what + parameters[i].name, (actual.*which)[i], (reference.*which)[i], scale));
+    if (!parameters[i].is_vector) return;
+    std::ranges::remove_copy_if(added.name, std::back_inserter(added.role),
+                                [](char c) { return c >= '0' && c <= '9'; });
+  };
   add_plain(Quantity::Hidden, "hidden states", &Snapshot::hidden);
   add_plain(Quantity::Loss, "loss", &Snapshot::loss);
-  for (int i = count - 1; i >= 0; --i) {
-    all.push_back(deviation(Quantity::Gradient, "gradient of " + parameters[i].name, actual.gradients[i],
-                            reference.gradients[i], gradient_scales[i]));
-  }
+  for (int i = count - 1; i >= 0; --i)
+    add_parameter(Quantity::Gradient, "gradient of ", i, &Snapshot::gradients, gradient_scales[i]);
   add_plain(Quantity::GradientNorm, "gradient norm", &Snapshot::gradient_norm);
-  for (int i = 0; i < count; ++i) {
-    all.push_back(deviation(Quantity::Update, "update of " + parameters[i].name, actual.master_weights[i],
-                            reference.master_weights[i], update_scales[i]));
-  }
+  for (int i = 0; i < count; ++i)
+    add_parameter(Quantity::Update, "update of ", i, &Snapshot::master_weights, update_scales[i]);
   return all;
 }
 
@@ -162,13 +177,18 @@ void Judge::hold(const char* who, int step, const Deviation& deviation, double b
 }
 
 void Judge::check_single_device(int step, const std::vector<Deviation>& single) {
-  for (const Deviation& each : single)
+  single_[step] = single;
+  for (const Deviation& each : single) {
     hold("on one device alone, the ", step, each, limit_of(dtype_, each.quantity), worst_single_);
+    if (!each.role.empty()) largest_by_role_[each.role] = std::max(largest_by_role_[each.role], each.error);
+  }
 }
 
-void Judge::check_layout(int step, const std::vector<Deviation>& actual,
-                         const std::vector<Deviation>& single) {
-  // A small tensor's error can be small by luck, so none is held tighter than the median of its kind.
+// One run gives a good estimate of a matrix's rounding error, but the few elements of a vector can all come
+// out well by luck. So a vector borrows the samples of all layers and steps, and no tensor is held tighter
+// than the median of its kind.
+void Judge::check_layout(int step, const std::vector<Deviation>& actual) {
+  const std::vector<Deviation>& single = single_[step];
   const double typical_gradient = median_error(single, Quantity::Gradient);
   const double typical_update = median_error(single, Quantity::Update);
   for (size_t i = 0; i < actual.size(); ++i) {
@@ -178,7 +198,8 @@ void Judge::check_layout(int step, const std::vector<Deviation>& actual,
       const double typical = quantity == Quantity::Gradient ? typical_gradient
                              : quantity == Quantity::Update ? typical_update
                                                             : 0;
-      bound = kMultipleOfOneDevice * std::min(bound, std::max(single.at(i).error, typical));
+      const double own = actual[i].role.empty() ? single.at(i).error : largest_by_role_.at(actual[i].role);
+      bound = kMultipleOfOneDevice * std::min(bound, std::max(own, typical));
     }
     hold("the ", step, actual[i], bound, worst_layout_);
   }

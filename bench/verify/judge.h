@@ -1,6 +1,7 @@
 // How far a step is from the fp64 baseline, and how far it may be.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,6 +24,7 @@ struct Deviation {
   double error = 0;  // the norm of the difference, over the norm of the reference
   int rank = -1;     // holds the element that is furthest off
   std::string disagreement;
+  std::string role;  // for a vector: its name without the layer
 };
 
 // In the order in which a step computes them, so that the first bad one is nearest to the cause.
@@ -34,10 +36,11 @@ class Judge {
  public:
   explicit Judge(DType dtype) : dtype_(dtype) {}
 
-  // One device in this type. Its errors must stay under the caps, so that it cannot widen the bounds at will.
+  // One device in this type, for all steps first. Its errors must stay under the caps, so that it cannot
+  // widen the bounds at will.
   void check_single_device(int step, const std::vector<Deviation>& single);
   // A layout, held to a multiple of the errors of one device. Those are not needed in fp64.
-  void check_layout(int step, const std::vector<Deviation>& actual, const std::vector<Deviation>& single);
+  void check_layout(int step, const std::vector<Deviation>& actual);
   // The working weights must be the master weights, rounded.
   void check_working_weights(const Parameters& parameters, const Snapshot& snapshot);
   void fail(const std::string& reason);
@@ -58,6 +61,8 @@ class Judge {
   void hold(const char* who, int step, const Deviation& deviation, double bound, std::optional<Worst>& worst);
 
   DType dtype_;
+  std::map<int, std::vector<Deviation>> single_;  // by step
+  std::map<std::string, double> largest_by_role_;
   std::optional<Worst> worst_single_;
   std::optional<Worst> worst_layout_;
   std::string reason_;

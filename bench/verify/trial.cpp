@@ -48,25 +48,21 @@ Reference train_reference(Backend& backend, Progress& progress, const Job& job) 
   return reference;
 }
 
-std::vector<std::vector<Deviation>> try_single_device(Backend& backend, Progress& progress, const Job& job,
-                                                      const Reference& reference, Judge& judge) {
+void try_single_device(Backend& backend, Progress& progress, const Job& job, const Reference& reference,
+                       Judge& judge) {
   const Parameters parameters(job);
-  std::vector<std::vector<Deviation>> deviations;
   train_baseline(backend, progress, job, reference.choices,
                  [&](int step, const Snapshot& snapshot, const ExpertChoices& /*choices*/) {
-                   deviations.push_back(compare(parameters, snapshot, reference.steps[step - 1]));
-                   judge.check_single_device(step, deviations.back());
+                   judge.check_single_device(step, compare(parameters, snapshot, reference.steps[step - 1]));
                  });
-  return deviations;
 }
 
 Json try_layout(Control& control, Backend& backend, const Job& job, const std::vector<int>& ranks,
                 const Reference& reference, const TrialHooks& hooks) {
   const bool judges = control.rank() == ranks.front();
   Judge judge(job.dtype);
-  std::vector<std::vector<Deviation>> single(kVerifiedSteps);
   if (judges && job.dtype != DType::F64)
-    single = try_single_device(backend, control.progress(), job, reference, judge);
+    try_single_device(backend, control.progress(), job, reference, judge);
   const std::vector<ExpertChoices> choices = share_choices(control, job, ranks, reference);
 
   const auto place = static_cast<int>(std::ranges::find(ranks, control.rank()) - ranks.begin());
@@ -94,7 +90,7 @@ Json try_layout(Control& control, Backend& backend, const Job& job, const std::v
     if (!judges) continue;
 
     const Snapshot snapshot = assemble(job, parameters, std::move(parts), ranks);
-    judge.check_layout(step, compare(parameters, snapshot, reference.steps[step - 1]), single[step - 1]);
+    judge.check_layout(step, compare(parameters, snapshot, reference.steps[step - 1]));
     if (last) judge.check_working_weights(parameters, snapshot);
     if (step > 1) continue;
     result = {{"loss", snapshot.loss.values.front()},

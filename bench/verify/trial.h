@@ -19,9 +19,9 @@ struct Reference {
 Job in_fp64(Job job);
 Reference train_reference(Backend& backend, Progress& progress, const Job& job);
 
-// Trains one device in the job's type, and returns each step's deviations after `judge` has seen them.
-std::vector<std::vector<Deviation>> try_single_device(Backend& backend, Progress& progress, const Job& job,
-                                                      const Reference& reference, Judge& judge);
+// Trains one device in the job's type, and shows each step to the judge.
+void try_single_device(Backend& backend, Progress& progress, const Job& job, const Reference& reference,
+                       Judge& judge);
 
 struct TrialHooks {
   // Sees every operation of the layout's run. The tests plant faults through it.

@@ -1,5 +1,4 @@
 #include "bench/commands.h"
-#include "bench/files.h"
 #include "bench/print.h"
 #include "bench/verify/cases.h"
 #include "bench/verify/dump.h"
@@ -19,7 +18,8 @@ struct Planned {
 };
 
 std::vector<DType> dtypes_for(const JobRequest& user, std::vector<DType> possible) {
-  const std::optional<DType> wanted = user.dtype ? user.dtype : user.grad_dtype;
+  std::optional<DType> wanted = user.dtype ? user.dtype : user.grad_dtype;
+  if (!wanted && user.attention_gain > 1) wanted = DType::F64;  // the others cannot follow large scores
   if (wanted) std::erase_if(possible, [&](DType dtype) { return dtype != *wanted; });
   return possible;
 }
@@ -139,7 +139,7 @@ void run_verify(Session& session, const JobRequest& request) {
   control.agree("planning the cases", [&] {
     cases = plan_cases(session, request, ranks, one_layout);
     if (!dump.empty()) check_dumpable(cases.front().jobs.front(), dump, request.model.value_or(""));
-    if (!dump.empty() && session.leads()) make_writable_folder(dump);
+
     for (const Planned& planned : cases) {
       // The types are listed widest first.
       if (!planned.jobs.empty())

@@ -149,6 +149,7 @@ class NcclLink : public Link {
 
 Nccl::Nccl(int world_rank, bool share_gpu) : state_(std::make_shared<State>()) {
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
+  setenv("NCCL_RUNTIME_CONNECT", "0", 0);  // or each algorithm would allocate at its first use, inside a step
   if (share_gpu) {
     setenv("NCCL_HOSTID", fmt::format("shardbench-rank{}", world_rank).c_str(), 1);
     setenv("NCCL_NET", "Socket", 1);

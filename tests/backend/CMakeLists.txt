@@ -39,7 +39,7 @@ add_mpi_test(backend.cuda.ranks1 1 COMMAND ${on_gpu} PROPERTIES SKIP_RETURN_CODE
 add_mpi_test(backend.cuda.ranks2 2 COMMAND ${on_gpu} --share-gpu --gtest_filter=-*Kernel.*
              PROPERTIES SKIP_RETURN_CODE 77)
 
-if(SHARDBENCH_WITH_CUDA)
+if(SHARDBENCH_WITH_CUDA AND SHARDBENCH_STANDIN)
   add_backend_program(backend-tests-standin shardbench_standin_gpu)
   add_backend_tests(standin backend-tests-standin cuda)
 

@@ -17,6 +17,9 @@ from conftest import ENVIRONMENT, PROGRAM, RANK, command_line, needs_no_gpu
         ("", "no command"),
         ("step --dtype fp16", "fp64, fp32, bf16"),
         ("step --iters 0", "--iters"),
+        ("verify --label --sp", "--label needs a value"),
+        ("verify --order pp,tp,pp", "pp,tp,pp names pp twice"),
+        ("step --ep 2 --expert-buffer 0.5", "must overflow"),
         ("verify --tp 3", "there are 2"),
         ("verify --model absent.json", "absent.json"),
         ("verify --model broken.json", "broken.json is not valid JSON"),
@@ -56,9 +59,10 @@ def test_a_gate_never_falls_back_to_the_cpu(shardbench):
     assert outcome.code == 2 and "--backend cpu" in outcome.errors[0]
 
 
-def test_an_older_pass_does_not_outlive_a_refused_run(shardbench):
+@pytest.mark.parametrize("flags", ["--tp 2", "--junit absent/junit.xml", "--junit results.json"])
+def test_an_older_pass_does_not_outlive_a_refused_run(shardbench, flags):
     shardbench("info").passed()
-    outcome = shardbench("verify --tp 2")
+    outcome = shardbench(f"verify {flags}")
     assert outcome.code == 2 and outcome.document["run"]["verdict"] == "error" and not outcome.results
 
 

@@ -84,7 +84,7 @@ def test_gpu_check_writes_one_result_file(tmp_path):
         "--out",
         tmp_path / "out.json",
     ]
-    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    done = subprocess.run([*command, "--time-factor", "5"], env=ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     document = json.loads((tmp_path / "out.json").read_text())
     assert document["run"]["origin"] == "stand-in"

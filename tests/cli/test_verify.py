@@ -69,3 +69,15 @@ def test_wrong_numbers_exit_with_1(shardbench):
     outcome = shardbench("verify --dp 2 --dtype bf16 --attention-gain 1000 --junit junit.xml", 2)
     assert outcome.code == 1 and outcome.document["run"]["verdict"] == "fail"
     assert "on one device alone" in outcome.results[0]["reason"]
+
+
+def test_flags_are_never_dropped_in_silence(shardbench):
+    (result,) = (
+        shardbench("verify --sp --offload optimizer --offload activations --attention-gain 9")
+        .passed()
+        .results
+    )
+    assert result["layout"]["offload"] == ["optimizer", "activations"]
+    assert "--sp needs --tp" in result["warning"] and result["dtype"] == "fp64"
+    results = shardbench("verify --dropout 0.5 --dtype fp64 --layers 1 --seq 4").passed().results
+    assert {result["dropout"] for result in results if result["status"] == "pass"} == {0.5}

@@ -53,6 +53,8 @@ TEST(Faults, AreCaughtAndNamed) {
             "gradient of model.layers.1.post_attention"},
            {"--tp 4 --sp", "partial_grads.unpack", Skip, -1, "gradient of model.norm"},
            {"--tp 4 --kv-heads 2", "kv_grads.sum", Skip, -1, "v_proj"},
+           {"--tp 4 --model mini-qwen2", "layer1.attn.qkv.bias_grad", ZeroOneElement, 1, "q_proj.bias"},
+           {"--tp 4 --model mini-qwen3", "layer0.attn.k_norm.weight_grad", ZeroOneElement, 1, "k_norm"},
            {"--tp 2 --ring 2", "layer0.attn.rope", Skip, 3, "hidden states"},
            {"--ring 4", "layer1.attn.merge", Skip, 2, "hidden states"},
            {"--ulysses 4", "layer0.attn.to_heads.backward.unpack", Skip, 1,

@@ -37,6 +37,13 @@ TEST(Layouts, KvHeadsThatAreFewerThanRanksOrStraddleThem) {
   }
 }
 
+// With this seed, one device's error in the eight elements of the key bias is small by luck.
+TEST(Layouts, ALuckyBaselineRaisesNoFalseAlarm) {
+  const Json result =
+      expect_verified(2, "--model mini-qwen2 --kv-heads 1 --tp 2 --microbatches 2 --dtype bf16 --seed 7");
+  EXPECT_LT(result["bound_used"], 0.6);
+}
+
 TEST(Layouts, RanksWithoutAnyWordOrMlpColumn) {
   expect_verified(4, "--model mini-gpt2 --tp 4 --vocab 7 --ffn 3");
 }

@@ -90,7 +90,7 @@ TEST(Judge, ABrokenDeviceCannotWidenItsOwnBound) {
   Judge judge(DType::F32);
   const std::vector<Deviation> wrong{{Quantity::Gradient, "gradient", 0.01}};
   judge.check_single_device(1, wrong);
-  judge.check_layout(1, wrong, wrong);
+  judge.check_layout(1, wrong);
   EXPECT_EQ(judge.verdict()["status"], "fail");
 }
 
@@ -101,7 +101,7 @@ TEST(Judge, NeitherNanNorAMissingTensorPasses) {
   const Snapshot right = train_reference(backend, progress, job).steps.front();
   const auto status = [&](const Snapshot& actual, const Snapshot& reference) {
     Judge judge(DType::F64);
-    judge.check_layout(1, compare(Parameters(job), actual, reference), {});
+    judge.check_layout(1, compare(Parameters(job), actual, reference));
     return judge.verdict()["status"];
   };
   Snapshot with_nan = right;

@@ -71,6 +71,7 @@ TEST(Config, RefusesByName) {
            {"llama", R"("hidden_act": "relu")", "relu"},
            {"llama", R"("quantization_config": {"bits": 4})", "quantization_config"},
            {"llama", R"("hidden_size": "4096")", "hidden_size"},
+           {"llama", R"("hidden_size": null)", "hidden_size is null"},
            {"llama", R"("num_attention_heads": 0)", "num_attention_heads"},
            {"llama", R"("hidden_size": 100)", "100 does not divide by 32"},
            {"llama", R"("vocab_size": 1e40)", "vocab_size"},

@@ -2,6 +2,8 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
+#include <set>
+
 #include "bench/jobs.h"
 #include "bench/recording.h"
 #include "bench/verify/cases.h"
@@ -45,6 +47,26 @@ TEST(RecordedSteps, EveryDefaultCaseIsSound) {
       SCOPED_TRACE(fmt::format("{} on {} ranks", each.pattern, ranks));
       if (each.skip_reason.empty()) sound(make_job(each.request, ranks, Purpose::Verify, each.model));
     }
+  }
+}
+
+TEST(RecordedSteps, EveryPairOfPeersIsConnectedBeforeTheStep) {
+  const Job job = job_from(24, "--ulysses 2 --ring 3 --ep 4 --pp 2 --schedule zb-v");
+  for (const int rank : {0, 9, 23}) {
+    std::set<std::tuple<const Group*, bool, int>> connected;
+    int messages = 0;
+    for (const Operation& operation : record_steps(job, rank).trace) {
+      if (operation.kind != OperationKind::Communication) continue;
+      for (const bool sends : {true, false}) {
+        for (const Transfer& transfer :
+             sends ? operation.collective->sends : operation.collective->receives) {
+          const bool is_new = connected.emplace(operation.group.get(), sends, transfer.peer).second;
+          EXPECT_EQ(is_new, operation.label.ends_with(".connect")) << operation.label;
+          ++messages;
+        }
+      }
+    }
+    EXPECT_GT(messages, 100);
   }
 }
 
