@@ -78,15 +78,14 @@ std::vector<double> floored(const Parameters& parameters, std::vector<double> sq
     squares[i] = std::max(squares[i], kFloorShare * kFloorShare * typical);
   }
   // A softmax ignores what all keys have in common, so a key bias's gradient is a sum that cancels, wholly
-  // or but for RoPE. It rounds on the scale of its terms, which the query bias shows.
+  // or but for RoPE. It rounds on the scale of its terms, one per query head, which the query bias shows.
   constexpr std::string_view kKeyBias = "k_proj.bias";
   for (size_t i = 0; i < squares.size(); ++i) {
     const Parameter& key = parameters.all()[i];
     if (!key.name.ends_with(kKeyBias)) continue;
     const int query =
         parameters.index_of(key.name.substr(0, key.name.size() - kKeyBias.size()) + "q_proj.bias");
-    squares[i] = std::max(squares[i], squares[query] * static_cast<double>(key.size()) /
-                                          static_cast<double>(parameters[query].size()));
+    squares[i] = std::max(squares[i], squares[query]);
   }
   return squares;
 }
