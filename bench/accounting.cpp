@@ -47,8 +47,9 @@ void add_bytes(const Job& job, const std::vector<RankAccount>& accounts, Json& r
   result["bytes_by_group"] = Json::object();
   for (const auto& [group, bytes] : counted) {
     Ledger(result).expect("bytes sent in the " + group + " groups", bytes, formula[group]);
-    if (bytes > 0 || formula[group] > 0)
+    if (bytes > 0 || formula[group] > 0) {
       result["bytes_by_group"][group] = {{"counted", bytes}, {"formula", formula[group]}};
+    }
   }
 }
 
@@ -100,8 +101,9 @@ void add_experts(const Job& job, const std::vector<RankAccount>& accounts, Json&
   }
   std::vector<int64_t> by_rank;
   by_rank.reserve(accounts.size());
-  for (const RankAccount& account : accounts)
+  for (const RankAccount& account : accounts) {
     by_rank.push_back(arriving[{account.ep_group, account.ep_rank}]);
+  }
   const int64_t kept = std::reduce(by_expert.begin(), by_expert.end());
   const auto share = [](int64_t part, int64_t whole) {
     return whole == 0 ? 0 : static_cast<double>(part) / static_cast<double>(whole);
@@ -115,8 +117,9 @@ void add_experts(const Job& job, const std::vector<RankAccount>& accounts, Json&
 
 void add_memory(const Job& job, const std::vector<RankAccount>& accounts, Json& result) {
   std::vector<int64_t> formula(job.layout.pp);
-  for (int pp_rank = 0; pp_rank < job.layout.pp; ++pp_rank)
+  for (int pp_rank = 0; pp_rank < job.layout.pp; ++pp_rank) {
     formula[pp_rank] = reference::state_bytes(job, pp_rank);
+  }
   std::vector<int64_t> peaks;
   RankAccount most;
   int64_t activations = 0;
@@ -171,8 +174,9 @@ void from_json(const Json& json, RankAccount& account) {
 }
 
 void Accountant::issue(const Operation& operation, Stream& /*stream*/, const std::function<void()>& launch) {
-  if (operation.kind == OperationKind::Communication)
+  if (operation.kind == OperationKind::Communication) {
     bytes_sent_[operation.group->name] += operation.bytes_sent;
+  }
   if (operation.label.ends_with(".scores")) attention_flops_ += operation.flops;
   launch();
 }
@@ -212,8 +216,9 @@ RankAccount Accountant::account(const Job& job, const Compute& compute, const Tr
 
 Json reconcile(const Job& job, const std::vector<RankAccount>& accounts) {
   Json result = Json::object();
-  for (const auto add : {add_bytes, add_memory, add_attention, add_experts, add_pipeline})
+  for (const auto add : {add_bytes, add_memory, add_attention, add_experts, add_pipeline}) {
     add(job, accounts, result);
+  }
   return result;
 }
 

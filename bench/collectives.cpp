@@ -99,8 +99,9 @@ class Trial {
       draw(output_, 0, first, 1);
     } else if (in_parts()) {
       const int64_t first = kind_ == Benchmark::AllToAll ? world_.rank() * part : 0;
-      for (int peer = 0; peer < world_.size(); ++peer)
+      for (int peer = 0; peer < world_.size(); ++peer) {
         draw(output_.range(peer * part, part), peer, first, -1);
+      }
     } else {
       draw(output_, kind_ == Benchmark::Broadcast ? 0 : previous(), 0, -1);
     }

@@ -70,9 +70,10 @@ Json list_groups(const Job& job, std::optional<int> ranks_per_node) {
     const auto add = [&](const std::string& name, const std::vector<int>& ranks) {
       if (ranks.size() == 1 || !listed.emplace(name, ranks.front()).second) return;
       Json group{{"ranks", ranks}};
-      if (ranks_per_node)
+      if (ranks_per_node) {
         group["crosses_nodes"] =
             std::ranges::min(ranks) / *ranks_per_node != std::ranges::max(ranks) / *ranks_per_node;
+      }
       groups[name].push_back(std::move(group));
     };
     for (const std::string& axis : layout.order) add(axis, mesh.along({axis}));

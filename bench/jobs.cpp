@@ -37,8 +37,9 @@ void stretch(ModelConfig& model, const JobRequest& request, const Layout& layout
   const std::vector<int64_t>& split = layout.layer_split;
   model.layers = split.empty() ? std::max<int64_t>(model.layers, layout.stages())
                                : std::max<int64_t>(std::reduce(split.begin(), split.end()), 1);
-  if (model.experts.count > 0)
+  if (model.experts.count > 0) {
     model.experts.count = round_up(std::max<int64_t>(model.experts.count, 2 * layout.ep), layout.ep);
+  }
 }
 
 void override_sizes(ModelConfig& model, const JobRequest& request) {
@@ -145,8 +146,9 @@ std::string name_of(const Job& job) {
   std::string name = job.model.name + " " + describe(job.layout);
   const Routing& routing = job.routing;
   if (routing.kind != RoutingKind::Learned) name += " " + describe(routing);
-  if (routing.capacity_factor > 0)
+  if (routing.capacity_factor > 0) {
     name += fmt::format(" capacity{}{}", routing.capacity_factor, routing.pad ? "" : " no-pad");
+  }
   if (routing.aux_loss > 0) name += " aux-loss";
   if (job.dropout > 0) name += " dropout";
   if (job.attention_gain != 1) name += fmt::format(" gain{}", job.attention_gain);
@@ -213,9 +215,10 @@ Json describe(const Job& job) {
                      : layout.ring_order != Layout().ring_order && layout.ring == 1
                          ? "--ring-order needs --ring"
                          : nullptr;
-  if (idle != nullptr)
+  if (idle != nullptr) {
     json["warning"] =
         fmt::format("{} above 1 to send anything, so this case does not test its communication", idle);
+  }
   return json;
 }
 

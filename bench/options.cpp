@@ -153,8 +153,9 @@ void add_expert_flags(CLI::App* app, JobRequest& job) {
       "--routing", "learned|uniform|zipf:S|one-expert", "Who chooses a token's experts",
       [&routing](Text flag, Text text) {
         const bool zipf = text.starts_with("zipf:");
-        if (zipf)
+        if (zipf) {
           routing.zipf_exponent = parse_number(flag + " zipf:S", text.substr(text.find(':') + 1), 0.0, 100.0);
+        }
         constexpr std::array<std::string_view, 4> kNames{"learned", "uniform", "zipf:S", "one-expert"};
         routing.kind = zipf ? RoutingKind::Zipf : static_cast<RoutingKind>(parse_choice(flag, text, kNames));
       });
@@ -207,8 +208,9 @@ void add_layout_flags(CLI::App* app, JobRequest& job) {
                 layout.order = split(text, ',');
                 for (Text axis : layout.order) {
                   parse_choice(flag, axis, Layout().order);
-                  if (std::ranges::count(layout.order, axis) > 1)
+                  if (std::ranges::count(layout.order, axis) > 1) {
                     throw UsageError("{} {} names {} twice", flag, text, axis);
+                  }
                 }
                 for (Text axis : Layout().order) {
                   if (std::ranges::count(layout.order, axis) == 0) layout.order.push_back(axis);
@@ -298,8 +300,9 @@ void add_commands(CLI::App& app, Options& options) {
   add_timing_flags(collectives, options);
 
   CLI::App* info = command(Command::Info, "info", "Show devices, versions and the settings that matter");
-  for (CLI::App* on_cluster : {suite, verify, step, collectives, info})
+  for (CLI::App* on_cluster : {suite, verify, step, collectives, info}) {
     add_cluster_flags(on_cluster, options);
+  }
 
   CLI::App* estimate =
       command(Command::Estimate, "estimate", "A layout's memory and bytes, without a cluster");
@@ -321,10 +324,12 @@ void add_commands(CLI::App& app, Options& options) {
                    "Forward, input and weight gradient of a rank's whole share (default 1,1,1)",
                    [&options](Text flag, Text text) {
                      const std::vector<std::string> items = split(text, ',');
-                     if (items.size() != options.costs.size())
+                     if (items.size() != options.costs.size()) {
                        throw UsageError("{} takes three numbers, F,I,W, not '{}'", flag, text);
-                     for (size_t i = 0; i < items.size(); ++i)
+                     }
+                     for (size_t i = 0; i < items.size(); ++i) {
                        options.costs[i] = parse_number(flag, items[i], i == 0 ? 1e-9 : 0.0, 1e9);
+                     }
                    });
   scheduling.text("--plot", "FILE.png", options.plot, "Draw the timeline");
   for (CLI::App* offline : {estimate, schedule}) {

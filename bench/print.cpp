@@ -29,15 +29,17 @@ void row(const std::string& name, const std::string& value) { fmt::print("  {:<2
 std::string listed(const Json& values) {
   constexpr size_t kLongest = 32;
   std::string list;
-  for (size_t i = 0; i < std::min(values.size(), kLongest); ++i)
+  for (size_t i = 0; i < std::min(values.size(), kLongest); ++i) {
     list += fmt::format("{}{:.4g}", i == 0 ? "" : " ", number(values[i]));
+  }
   return values.size() > kLongest ? list + " ..." : list;
 }
 
 void print_verify(const Json& result, bool first) {
-  if (first)
+  if (first) {
     fmt::print("\nverify: three steps against one device\n  {:<6}{:<74}{:>9}{:>9}{:>6}\n", "", "case",
                "error", "bound", "used");
+  }
   if (!result.contains("bound")) return fmt::print("  {:<6}{}\n", status(result), text(result["name"]));
   fmt::print("  {:<6}{:<74}{:>9.1e}{:>9.1e} {:>4.0f}%\n", status(result), text(result["name"]),
              number(result["worst_error"]), number(result["bound"]), 100 * number(result["bound_used"]));
@@ -72,8 +74,9 @@ void print_patterns(const Json& result) {
     row("dropped, padding",
         fmt::format("{} ({}), {}", text(experts["dropped_tokens"]), percent(experts["dropped_fraction"]),
                     percent(experts["padding_waste"])));
-    if (experts.contains("all_to_all_gbs"))
+    if (experts.contains("all_to_all_gbs")) {
       row("all-to-all", fmt::format("{:.3g} GB/s a rank", number(experts["all_to_all_gbs"])));
+    }
   }
   if (result.contains("pipeline")) {
     const Json& pipeline = result["pipeline"];
@@ -123,8 +126,9 @@ void print_job(const Json& result) {
                        counted == formula ? "equal" : "DIFFERENT");
   };
   row("sent by all ranks", beside_formula(result["bytes_sent"], result.value("bytes_sent_formula", Json())));
-  for (const auto& [group, sent] : result["bytes_by_group"].items())
+  for (const auto& [group, sent] : result["bytes_by_group"].items()) {
     row("  " + group, beside_formula(sent.value("counted", Json()), sent["formula"]));
+  }
   row("state per rank", beside_formula(result["state_bytes"], result.value("state_bytes_formula", Json())));
   row("activations, buffers", bytes(result["activation_bytes"]));
   row("peak per rank",
@@ -136,9 +140,10 @@ void print_job(const Json& result) {
 
   if (!result.contains("check")) return;
   const Json& findings = result["check"]["findings"];
-  if (findings.empty())
+  if (findings.empty()) {
     row("check", fmt::format("no race, disagreement or deadlock in {} operations",
                              text(result["check"]["operations"])));
+  }
   for (const Json& finding : findings) row(text(finding["defect"]), text(finding["message"]));
 }
 
@@ -147,8 +152,9 @@ void print_timeline(const Json& result) {
   double shortest = number(result["makespan"]);
   for (const Json& rank : result["timeline"]) {
     for (const Json& action : rank) {
-      if (action["end"] != action["start"])
+      if (action["end"] != action["start"]) {
         shortest = std::min(shortest, number(action["end"]) - number(action["start"]));
+      }
     }
   }
   const double cell = 2.0 + static_cast<double>(std::to_string(result["microbatches"].get<int>() - 1).size());
@@ -160,8 +166,9 @@ void print_timeline(const Json& result) {
     for (const Json& action : rank) {
       if (std::ranges::count(stages, action["stage"].get<int>()) == 0) stages.push_back(action["stage"]);
       std::string name = text(action["action"]) + text(action["microbatch"]);
-      if ((std::ranges::find(stages, action["stage"].get<int>()) - stages.begin()) % 2 == 1)
+      if ((std::ranges::find(stages, action["stage"].get<int>()) - stages.begin()) % 2 == 1) {
         name.front() = static_cast<char>(std::tolower(name.front()));
+      }
       const int64_t from = std::lround(number(action["start"]) * scale);
       name.resize(std::lround(number(action["end"]) * scale) - from, ' ');
       line.replace(from, name.size(), name);
@@ -204,12 +211,14 @@ void print_heading(const Json& run) {
                          text(run["versions"]["shardbench"]), text(run["ranks"]),
                          run["ranks"] == 1 ? "" : "s", hosts, hosts == 1 ? "" : "s", text(run["backend"]),
                          text(run["devices"][0]["name"])));
-  if (run["origin"] == "stand-in")
+  if (run["origin"] == "stand-in") {
     print_note("This is the stand-in: no GPU is involved, and no time below is a GPU's.");
-  if (run["origin"] == "measured on a shared GPU")
+  }
+  if (run["origin"] == "measured on a shared GPU") {
     print_note(
         "With --share-gpu all traffic takes sockets: the checks cover no real link, and the times mean "
         "nothing.");
+  }
 }
 
 void print_info(const Json& run) {
@@ -243,8 +252,9 @@ void print_result(const Json& result, const Json& previous) {
   }
   if (result.contains("warning")) fmt::print("        warning: {}\n", text(result["warning"]));
   if (result.contains("reason")) fmt::print("        {}\n", text(result["reason"]));
-  if (result["status"] == "fail" && result.contains("command"))
+  if (result["status"] == "fail" && result.contains("command")) {
     fmt::print("        again: {}\n", text(result["command"]));
+  }
   std::fflush(stdout);
 }
 

@@ -74,8 +74,9 @@ void check_state_fits(const Job& job, int rank, Device& device, int ranks_on_hos
   // A near miss is left to the recording, whose figure includes the activations.
   constexpr int64_t kHopeless = 4;
   const int64_t least = job.layout.offload_optimizer ? layer_inputs : state + layer_inputs;
-  if (least > kHopeless * device.available_bytes())
+  if (least > kHopeless * device.available_bytes()) {
     check_fits(job.model.name, {least}, 0, device, ranks_on_host);
+  }
 }
 
 Recording record_steps(const Job& job, int rank, bool keep_trace) {
@@ -108,8 +109,9 @@ CheckedStep check_step(const Job& job) {
   dry::CommunicationChecker communication;
   for (int rank = 0; rank < job.layout.world(); ++rank) {
     const auto [trace, account] = record_steps(job, rank);
-    if (checked.findings.size() < kMostFindings)
+    if (checked.findings.size() < kMostFindings) {
       std::ranges::move(dry::check_memory(rank, trace), std::back_inserter(checked.findings));
+    }
     communication.add_rank(trace);
     checked.accounts.push_back(account);
     checked.operations += std::ssize(trace);

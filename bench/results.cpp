@@ -69,8 +69,9 @@ ResultLog::ResultLog(const Options& options) {
     if (path.empty()) return;
     try {
       const std::string model = options.job.model.value_or("");
-      for (const std::string& config : {model, model + "/config.json"})
+      for (const std::string& config : {model, model + "/config.json"}) {
         refuse_same_file(path, config, "--model and an output");
+      }
       refuse_same_file(path, other_output, "two outputs");
       check_writable(path);
       if (paths != nullptr) paths->push_back(path);

@@ -36,8 +36,9 @@ void plot(const Json& document, const std::string& path) {
   const std::filesystem::path results = fmt::format("{}.{}.json", path, getpid());
   replace_file(results, to_text(document));
   const std::shared_ptr<void> remover(nullptr, [&](void* /*unused*/) { unlink(results.c_str()); });
-  if (run_reports({"timeline", "--out=" + path, "--", results}) != kPassed)
+  if (run_reports({"timeline", "--out=" + path, "--", results}) != kPassed) {
     throw Failure("{} could not be drawn", path);
+  }
 }
 
 }  // namespace

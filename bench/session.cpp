@@ -51,8 +51,9 @@ void Session::check_expectations() const {
         *launched, control_.size(), mpi_version());
   }
   const auto expect = [](const char* what, std::optional<int> expected, size_t found) {
-    if (expected && *expected != static_cast<int>(found))
+    if (expected && *expected != static_cast<int>(found)) {
       throw UsageError("--expect-{0} is {1}, but the job has {2} {0}", what, *expected, found);
+    }
   };
   expect("ranks", options_.expect_ranks, control_.size());
   expect("hosts", options_.expect_hosts, distinct(control_.hosts()).size());
@@ -136,8 +137,9 @@ ExitCode Session::conclude() {
 }
 
 void Session::limit_open_links(size_t most) {
-  if (control_.sum("counting communicators", {backend_.device->open_links() > most ? 1 : 0}).front() == 0)
+  if (control_.sum("counting communicators", {backend_.device->open_links() > most ? 1 : 0}).front() == 0) {
     return;
+  }
   control_.progress().advance("closing the communicators", true);
   backend_.device->close_links();
 }
@@ -148,8 +150,9 @@ void Session::add(Json result) {
 
 std::vector<Json> Session::gather(const std::string& label, const Json& own) {
   std::vector<Json> all;
-  for (const std::string& text : control_.gather(label, to_text(own), first_ranks(control_.size())))
+  for (const std::string& text : control_.gather(label, to_text(own), first_ranks(control_.size()))) {
     all.push_back(Json::parse(text));
+  }
   return all;
 }
 

@@ -40,8 +40,9 @@ class AllToAllTimer : public Interceptor {
 Json weight_checksums(Compute& compute, Trainer& trainer) {
   const std::vector<Shard> shards = trainer.settle_weights();
   const Tensor sums = compute.empty(DType::I64, 1, std::ssize(shards));
-  for (int64_t i = 0; i < std::ssize(shards); ++i)
+  for (int64_t i = 0; i < std::ssize(shards); ++i) {
     compute.run("checksum", Checksum{shards[i].data, sums.range(i, 1)});
+  }
   const std::vector<int64_t> values = compute.download<int64_t>("checksum", sums);
   Json checksums = Json::array();
   for (size_t i = 0; i < shards.size(); ++i) {
@@ -58,10 +59,12 @@ std::string find_wrong_numbers(const Job& job, const std::vector<Json>& ranks,
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     // JSON has no NaN or infinity: they arrive as null.
     for (const char* key : {"loss", "gradient_norm"}) {
-      if (ranks[rank][key].is_null())
+      if (ranks[rank][key].is_null()) {
         return fmt::format("the {} is not finite on {}", key, describe_ranks({rank}, hosts));
-      if (ranks[rank][key] != ranks.front()[key])
+      }
+      if (ranks[rank][key] != ranks.front()[key]) {
         return fmt::format("the {} differs between rank 0 and {}", key, describe_ranks({rank}, hosts));
+      }
     }
     for (std::vector<int64_t> key : ranks[rank]["checksums"]) {
       const int64_t value = key.back();
@@ -168,8 +171,9 @@ void run_step(Session& session, const Job& job, int warmup, int iters) {
                      {"loss", first["loss"]},
                      {"gradient_norm", first["gradient_norm"]}});
   for (const char* key :
-       {"compute_s", "comm_s", "exposed_comm_s", "hidden_fraction", "predicted_step_time_s"})
+       {"compute_s", "comm_s", "exposed_comm_s", "hidden_fraction", "predicted_step_time_s"}) {
     result[key] = nullptr;
+  }
 
   std::vector<RankAccount> accounts;
   std::ranges::transform(ranks, std::back_inserter(accounts),
@@ -177,8 +181,9 @@ void run_step(Session& session, const Job& job, int warmup, int iters) {
   result.update(reconcile(job, accounts));
   if (job.layout.pp > 1) result["pipeline"]["bubble_fraction"] = measured_bubble(ranks);
   if (job.layout.ep > 1) result["experts"].update(all_to_all_rate(ranks));
-  if (const std::string wrong = find_wrong_numbers(job, ranks, control.hosts()); !wrong.empty())
+  if (const std::string wrong = find_wrong_numbers(job, ranks, control.hosts()); !wrong.empty()) {
     result["reason"] = wrong;
+  }
   if (result.contains("reason")) result["status"] = "fail";
   result["command"] = session.command_for("step", job);
   session.add(std::move(result));

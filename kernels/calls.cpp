@@ -185,8 +185,9 @@ class Describer {
     read(per_choice(call.choices, DType::I32, tokens, call.choices));
     read(per_choice(call.weights, sums, tokens, call.choices));
     read(like(call.grad_weights, call.weights));
-    if (call.grad_probabilities.defined())
+    if (call.grad_probabilities.defined()) {
       read(vector(call.grad_probabilities, sums, call.grad_logits.cols()));
+    }
     write(floats(call.grad_logits));
   }
 
@@ -284,8 +285,9 @@ class Describer {
     const View& tokens = floats(call.tokens);
     matrix(call.rows, tokens.dtype(), call.rows.rows(), tokens.cols());
     read(per_choice(call.slots, DType::I32, tokens.rows(), call.slots));
-    if (call.weights.defined())
+    if (call.weights.defined()) {
       per_choice(call.weights, accumulator_of(tokens.dtype()), tokens.rows(), call.slots);
+    }
   }
 
   const View& norm_statistics(const View& statistics, const View& x, int64_t width) const {
@@ -321,8 +323,9 @@ Operation describe(const std::string& label, const KernelCall& call) {
   Operation operation{.label = label};
   std::visit(Describer(operation), call);
   for (const std::vector<View>* views : {&operation.reads, &operation.writes}) {
-    for (const View& view : *views)
+    for (const View& view : *views) {
       ensure(!view.place().on_host, "{} was given a tensor in host memory", label);
+    }
   }
   return operation;
 }

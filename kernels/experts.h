@@ -43,8 +43,9 @@ struct RouteToken {
     }
     Real total = 0;
     for (int64_t e = 0; e < experts; ++e) total += std::exp(logits(token, e) - largest);
-    for (int64_t e = 0; e < experts; ++e)
+    for (int64_t e = 0; e < experts; ++e) {
       probabilities.set(token, e, std::exp(logits(token, e) - largest) / total);
+    }
     Real chosen_total = 0;
     for (int64_t i = 0; i < top_k; ++i) chosen_total += probabilities(token, chosen[i]);
     for (int64_t i = 0; i < top_k; ++i) {
@@ -107,8 +108,9 @@ struct SlotPass {
     if (stage == Stage::Scan) return scan(expert);
     const bool assign = stage == Stage::Assign;
     int64_t first_slot = 0;
-    for (int64_t e = 0; assign && e < expert; ++e)
+    for (int64_t e = 0; assign && e < expert; ++e) {
       first_slot += pad || counts[e] > capacity ? capacity : counts[e];
+    }
     int32_t seen = assign ? before_run[run * experts + expert] : 0;
     for (int64_t i = run * AssignSlots::kRun; i < (run + 1) * AssignSlots::kRun && i < count; ++i) {
       if (choices[i] != expert) continue;
@@ -150,8 +152,9 @@ struct ToSlotsElement {
 
   SHARDBENCH_HOST_DEVICE void operator()(int64_t token, int64_t c) const {
     for (int64_t i = 0; i < in.top_k; ++i) {
-      if (in.slot(token, i) >= 0)
+      if (in.slot(token, i) >= 0) {
         in.rows.set(in.slot(token, i), c, in.weight(token, i) * in.tokens(token, c));
+      }
     }
   }
 };

@@ -60,13 +60,16 @@ std::string describe(const Layout& layout) {
   degree("shard", layout.dp_shard, 0);
   degree("ep", layout.ep);
   degree("pp", layout.pp);
-  if (layout.stages() > 1 || layout.schedule != Layout().schedule)
+  if (layout.stages() > 1 || layout.schedule != Layout().schedule) {
     words.emplace_back(name_of(layout.schedule));
+  }
   degree("chunks", layout.chunks);
-  if (!layout.layer_split.empty())
+  if (!layout.layer_split.empty()) {
     words.push_back(fmt::format("split={}", fmt::join(layout.layer_split, ",")));
-  if (layout.recompute != Recompute::None)
+  }
+  if (layout.recompute != Recompute::None) {
     words.push_back(fmt::format("recompute-{}", name_of(layout.recompute)));
+  }
   if (layout.offload_optimizer) words.emplace_back("offload-optimizer");
   if (layout.offload_activations) words.emplace_back("offload-activations");
   if (!layout.overlap) words.emplace_back("no-overlap");

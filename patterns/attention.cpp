@@ -49,8 +49,9 @@ void sum_repeated_heads(const Pass& pass, const std::string& label, const View& 
 void context_parallel_backward(const Pass& pass, const std::string& label, const AttentionState& state,
                                const Tensor& grad_out, const Qkv& gradients) {
   const Qkv& qkv = state.qkv;
-  if (pass.groups.ulysses.size() == 1)
+  if (pass.groups.ulysses.size() == 1) {
     return ring_attention_backward(pass, label, qkv, state.result, grad_out, gradients);
+  }
   const Tensor grad_result = scatter_heads(pass, label + ".to_tokens.backward", {grad_out}).front();
   const Tensor joined = pass.compute.empty(qkv.q.dtype(), qkv.q.rows(), qkv.q.cols() + 2 * qkv.k.cols());
   ring_attention_backward(pass, label, qkv, state.result, grad_result, split(joined, qkv.q.cols()));

@@ -66,8 +66,9 @@ Buckets::Buckets(const Job& job, const Sharding& sharding, Groups& groups)
 std::vector<int> Buckets::buckets_of_block(int block) const {
   std::vector<int> buckets;
   for (const int id : sharding_.tensors_of_block.at(block)) {
-    if (std::find(buckets.begin(), buckets.end(), bucket_of(id)) == buckets.end())
+    if (std::find(buckets.begin(), buckets.end(), bucket_of(id)) == buckets.end()) {
       buckets.push_back(bucket_of(id));
+    }
   }
   return buckets;
 }

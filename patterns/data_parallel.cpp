@@ -56,8 +56,9 @@ void GradientStore::reduce(int bucket) {
   state.contributions = 0;
   for (const int tensor : buckets_[bucket].tensors) has_contribution_[tensor] = false;
 
-  if (zero_ == 0)
+  if (zero_ == 0) {
     return in_flight_.push_back({bucket, replicas.all_reduce(label + ".all_reduce", state.whole)});
+  }
 
   // The first sum lands in the rank's shard. A later microbatch's lands in place, and is added to it.
   const bool adds = std::exchange(state.own_has_sum, true);

@@ -35,8 +35,9 @@ struct Layer {
                    tensors.out.bias);
 
     state.mlp_norm = norm_forward(pass, mlp + ".norm", tensors.mlp_norm, state.middle);
-    if (has_experts())
+    if (has_experts()) {
       return experts_forward(pass, mlp, index, state.mlp_norm.out, recomputing, state.experts);
+    }
     state.gate_and_up = column_forward(pass, mlp + ".up", tensors.mlp.up, state.mlp_norm.out);
     state.activated = activation_forward(pass, mlp + ".activation", state.gate_and_up);
   }

@@ -25,8 +25,9 @@ std::vector<Pipeline::Hop> Pipeline::hops_of(const Schedule& schedule, const Tim
       const bool backward = action.kind != ActionKind::Forward;
       const Parcel parcel{action.stage + (backward ? -1 : 1), action.microbatch, backward};
       const auto owner = owners.find({parcel.stage, parcel.microbatch});
-      if (action.kind == ActionKind::WeightGradient || owner == owners.end() || owner->second == rank)
+      if (action.kind == ActionKind::WeightGradient || owner == owners.end() || owner->second == rank) {
         continue;
+      }
       hops.push_back({timed.released, rank, owner->second, parcel});
     }
   }
@@ -157,8 +158,9 @@ void Pipeline::take_time() {
 PipelineTimes Pipeline::times() const {
   if (timestamps_.empty()) return {};
   PipelineTimes times{0, timestamps_.back()->seconds_since(*timestamps_.front())};
-  for (size_t i = 1; i < timestamps_.size(); i += 2)
+  for (size_t i = 1; i < timestamps_.size(); i += 2) {
     times.busy_seconds += timestamps_[i + 1]->seconds_since(*timestamps_[i]);
+  }
   return times;
 }
 

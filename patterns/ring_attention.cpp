@@ -64,8 +64,9 @@ Attended ring_attention_forward(const Pass& pass, const std::string& label, cons
   Compute& compute = pass.compute;
   const int hops = pass.groups.ring.size();
   const Tensor& q = qkv.q;
-  if (hops == 1)
+  if (hops == 1) {
     return attend(compute, label, {pass.job.micro_batch, pass.job.model.head_dim}, qkv, q.dtype());
+  }
 
   // Partial results stay in fp32 or better: rounded to bf16, their error would grow with the ring.
   const DType wide = accumulator_of(q.dtype());

@@ -55,8 +55,9 @@ std::vector<std::vector<int32_t>> RoutingTables::read_counts(Compute& compute) c
   for (const auto& [layer, table] : counts_) {
     const std::vector<int32_t> all = compute.download<int32_t>("routing.counts", table);
     for (auto row = all.begin(); row != all.end(); row += table.cols()) {
-      if (std::any_of(row, row + table.cols(), [](int32_t count) { return count > 0; }))
+      if (std::any_of(row, row + table.cols(), [](int32_t count) { return count > 0; })) {
         rows.emplace_back(row, row + table.cols());
+      }
     }
   }
   return rows;

@@ -191,8 +191,9 @@ std::vector<Action> actions_of(const Layout& layout, int rank, int m) {
 
 Schedule make_schedule(const Layout& layout, int microbatches) {
   Schedule schedule{layout.stages(), microbatches};
-  for (int rank = 0; rank < layout.pp; ++rank)
+  for (int rank = 0; rank < layout.pp; ++rank) {
     schedule.ranks.push_back(actions_of(layout, rank, microbatches));
+  }
   return schedule;
 }
 

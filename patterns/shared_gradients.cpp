@@ -15,8 +15,9 @@ std::vector<View> own_gradients(const Buckets& buckets, const GradientStore& gra
   std::vector<View> found;
   for (int bucket = 0; bucket < buckets.count(); ++bucket) {
     for (const Segment& segment : buckets.own_segments(bucket)) {
-      if (segment.piece->sharing == sharing)
+      if (segment.piece->sharing == sharing) {
         found.push_back(gradients.own(bucket).range(segment.offset, segment.count));
+      }
     }
   }
   return found;
@@ -73,8 +74,9 @@ void combine_shared_gradients(Compute& compute, const Buckets& buckets, const Gr
 
   std::vector<Pending> sums;
   for (int bucket = 0; bucket < buckets.count(); ++bucket) {
-    if (buckets[bucket].has_twin)
+    if (buckets[bucket].has_twin) {
       sums.push_back(groups.twins.all_reduce("twin_grads.all_reduce", gradients.own(bucket)));
+    }
   }
   for (Pending& sum : sums) sum.wait();
 }

@@ -27,8 +27,9 @@ Trainer::Trainer(Compute& compute, Job job, const Mesh& mesh)
                          own_rows);
   }
   rope_ = make_rope_table(compute, job_, inputs_.front().tokens());  // by position in the whole sequence
-  if (job_.keep_hidden)
+  if (job_.keep_hidden) {
     hidden_ = compute.empty(job_.dtype, job_.microbatches * own_rows, job_.model.hidden, Usage::Inputs);
+  }
 }
 
 void Trainer::load(int64_t step, const ExpertChoices& pinned) {
@@ -67,8 +68,9 @@ std::vector<HiddenRows> Trainer::hidden() const {
 
 std::vector<Shard> Trainer::gradients() const {
   std::vector<Shard> shards;
-  for (int bucket = 0; bucket < buckets_.count(); ++bucket)
+  for (int bucket = 0; bucket < buckets_.count(); ++bucket) {
     buckets_.describe(bucket, gradients_.own(bucket), shards);
+  }
   return shards;
 }
 

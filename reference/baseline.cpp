@@ -238,8 +238,9 @@ Tensor Baseline::layer_backward(int64_t index, const Layer& layer, const Tensor&
   attend_backward(compute_, prefix + "self_attn", {job_.global_batch(), model.head_dim}, layer.qkv,
                   layer.attended, grad_attended, grad);
   if (rope_.defined()) {
-    for (const View& heads : {grad.q, grad.k})
+    for (const View& heads : {grad.q, grad.k}) {
       compute_.run(attention + "rope.backward", Rope{heads, rope_, true});
+    }
   }
   if (model.qk_norm()) {
     grad.q = norm_backward(attention + "q_norm", layer.q_norm, grad.q);
@@ -280,8 +281,9 @@ void Baseline::compute_gradients() {
 
   Tensor x = compute_.empty(job_.dtype, job_.global_tokens(), model.hidden);
   compute_.run(kTable, EmbeddingForward{words.ids, weight(kTable), 0, x});
-  if (model.learned_positions())
+  if (model.learned_positions()) {
     compute_.run(kPositions, EmbeddingForward{positions.ids, weight(kPositions), 0, x, true});
+  }
   std::vector<Layer> layers(model.layers);
   for (int64_t index = 0; index < model.layers; ++index) x = layer_forward(index, x, layers[index]);
 
@@ -299,8 +301,9 @@ void Baseline::compute_gradients() {
 void Baseline::step() {
   compute_gradients();
   compute_.run("baseline.norm", Fill{squared_norm_});
-  for (const State& state : states_)
+  for (const State& state : states_) {
     compute_.run("baseline.norm", Sum{state.gradient, Term::Square, squared_norm_, true});
+  }
   const Tensor clip_factor = compute_.empty(DType::F64, 1, 1);
   compute_.run("baseline.clip", ClipFactor{squared_norm_, job_.adam.max_gradient_norm, clip_factor});
   for (const State& state : states_) {

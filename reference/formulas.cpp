@@ -75,9 +75,10 @@ class Inventory {
     const int64_t kv_width = 2 * kv_heads * model_.head_dim;
     add((q_width + kv_width) * model_.hidden);
     if (model_.qkv_bias) add(q_width + kv_width);
-    if (g % t != 0)
+    if (g % t != 0) {
       (t % g == 0 ? held_.kv_copies : held_.partial) +=
           kv_width * (model_.hidden + (model_.qkv_bias ? 1 : 0));
+    }
     for (int i = 0; model_.qk_norm() && i < 2; ++i) {
       add(model_.head_dim);
       held_.partial += model_.head_dim;
@@ -249,8 +250,9 @@ std::map<std::string, int64_t> bytes_sent(const Job& job, int64_t remote_expert_
   const int64_t d = layout.data_ranks();
   const int64_t m = job.microbatches;
   std::map<std::string, int64_t> bytes;
-  for (int pp_rank = 0; pp_rank < layout.pp; ++pp_rank)
+  for (int pp_rank = 0; pp_rank < layout.pp; ++pp_rank) {
     add_parameter_bytes(job, Inventory(job).on(pp_rank), bytes);
+  }
   bytes["tp"] += d * m * tensor_parallel_bytes(job);
   add_context_bytes(job, job.model.layers * m * d * layout.tp, bytes);
   add_expert_bytes(job, remote_expert_rows, bytes);

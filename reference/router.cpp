@@ -55,8 +55,9 @@ void Router::apply_capacity(const Job& job) {
                            rank % layout.ulysses};
       std::vector<int64_t> claimed(experts_);
       for (const int64_t token : local_tokens(job, microbatch, where)) {
-        for (int64_t i = 0; i < top_k_; ++i)
+        for (int64_t i = 0; i < top_k_; ++i) {
           kept_[token * top_k_ + i] = claimed[choice(token, i)]++ < *capacity;
+        }
       }
     }
   }
@@ -88,8 +89,9 @@ std::vector<double> Router::weights_of(int64_t expert) const {
   std::vector<double> weights(tokens_);
   for (int64_t token = 0; token < tokens_; ++token) {
     for (int64_t i = 0; i < top_k_; ++i) {
-      if (choice(token, i) == expert && kept_[token * top_k_ + i])
+      if (choice(token, i) == expert && kept_[token * top_k_ + i]) {
         weights[token] = probability(token, expert) / divisor(token);
+      }
     }
   }
   return weights;
@@ -112,8 +114,9 @@ std::vector<double> Router::logit_gradients(const std::vector<std::vector<double
     }
     double mean = 0;
     for (int64_t e = 0; e < experts_; ++e) mean += probability(token, e) * by_probability[e];
-    for (int64_t e = 0; e < experts_; ++e)
+    for (int64_t e = 0; e < experts_; ++e) {
       gradients.push_back(probability(token, e) * (by_probability[e] - mean));
+    }
   }
   return gradients;
 }

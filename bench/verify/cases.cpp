@@ -29,8 +29,9 @@ class CaseList {
   // A mix of two patterns needs two factors.
   Case& add_mix(std::string pattern, std::string model, Layout layout) {
     Case& added = add(std::move(pattern), 1, std::move(model), std::move(layout));
-    if (factor() == ranks_)
+    if (factor() == ranks_) {
       added.skip_reason = fmt::format("needs a number of ranks with two factors, not {}", ranks_);
+    }
     return added;
   }
 

@@ -124,8 +124,9 @@ void write_dump(const fs::path& folder, const Job& job, const Snapshot& first_st
   Entries batch;
   for (const auto& [name, value_of] : {std::pair{"input_ids", &token_id}, {"labels", &token_label}}) {
     batch[name].shape = {job.global_batch(), job.seq};
-    for (int64_t token = 0; token < job.global_tokens(); ++token)
+    for (int64_t token = 0; token < job.global_tokens(); ++token) {
       batch[name].values.push_back(value_of(job, 1, token));
+    }
   }
   write_safetensors<int64_t>(folder / "batch.safetensors", "I64", batch);
   replace_file(folder / "config.json", to_hugging_face_config(job.model));
@@ -135,8 +136,9 @@ void write_dump(const fs::path& folder, const Job& job, const Snapshot& first_st
   write(folder / "model.safetensors", dtype,
         as_checkpoint(job, [](int /*index*/, const Parameter& parameter) {
           std::vector<double> values(parameter.size());
-          for (int64_t i = 0; i < parameter.size(); ++i)
+          for (int64_t i = 0; i < parameter.size(); ++i) {
             values[i] = random_element(parameter.initial, i / parameter.cols(), i % parameter.cols());
+          }
           return values;
         }));
   write(folder / "grads.safetensors", dtype,

@@ -149,11 +149,13 @@ std::vector<Deviation> compare(const Parameters& parameters, const Snapshot& act
   };
   add_plain(Quantity::Hidden, "hidden states", &Snapshot::hidden);
   add_plain(Quantity::Loss, "loss", &Snapshot::loss);
-  for (int i = count - 1; i >= 0; --i)
+  for (int i = count - 1; i >= 0; --i) {
     add_parameter(Quantity::Gradient, "gradient of ", i, &Snapshot::gradients, gradient_scales[i]);
+  }
   add_plain(Quantity::GradientNorm, "gradient norm", &Snapshot::gradient_norm);
-  for (int i = 0; i < count; ++i)
+  for (int i = 0; i < count; ++i) {
     add_parameter(Quantity::Update, "update of ", i, &Snapshot::master_weights, update_scales[i]);
+  }
   return all;
 }
 
@@ -208,8 +210,9 @@ void Judge::check_working_weights(const Parameters& parameters, const Snapshot& 
   for (size_t i = 0; i < parameters.all().size(); ++i) {
     const std::string& name = parameters.all()[i].name;
     const Observed& working = snapshot.working_weights.at(i);
-    if (!working.disagreement.empty())
+    if (!working.disagreement.empty()) {
       fail(fmt::format("the replicas of {} differ: {}", name, working.disagreement));
+    }
     const auto rounded = [&](double master, double weight) {
       return weight ==
              (dtype_ == DType::BF16 ? static_cast<float>(Bfloat16(static_cast<float>(master))) : master);

@@ -61,8 +61,9 @@ Json try_layout(Control& control, Backend& backend, const Job& job, const std::v
                 const Reference& reference, const TrialHooks& hooks) {
   const bool judges = control.rank() == ranks.front();
   Judge judge(job.dtype);
-  if (judges && job.dtype != DType::F64)
+  if (judges && job.dtype != DType::F64) {
     try_single_device(backend, control.progress(), job, reference, judge);
+  }
   const std::vector<ExpertChoices> choices = share_choices(control, job, ranks, reference);
 
   const auto place = static_cast<int>(std::ranges::find(ranks, control.rank()) - ranks.begin());
@@ -100,8 +101,9 @@ Json try_layout(Control& control, Backend& backend, const Job& job, const std::v
   }
 
   std::vector<RankAccount> accounts;
-  for (const std::string& text : control.gather("gathering the counts", to_text(account), ranks))
+  for (const std::string& text : control.gather("gathering the counts", to_text(account), ranks)) {
     accounts.push_back(Json::parse(text));
+  }
   if (!judges) return {};
   result.update(reconcile(job, accounts));
   if (result.contains("reason")) judge.fail(result["reason"]);
@@ -123,8 +125,9 @@ void check_trial_fits(Control& control, Device& device, const Job& job, int plac
   check_fits(what, {}, host_bytes, device, 1, advice);
   check_fits(what, trainer_footprint(job, place_in_group, control.progress()), host_bytes, device,
              control.local_size(), advice);
-  if (place_in_group == 0)
+  if (place_in_group == 0) {
     check_fits(what, baseline_footprint(in_fp64(job), control.progress()), host_bytes, device, 1, advice);
+  }
 }
 
 }  // namespace shardbench

@@ -87,9 +87,10 @@ void check_devices(Session& session, const JobRequest& user) {
       try_single_device(session.backend(), control.progress(), job, reference, judge);
       Json own = judge.verdict();
       own["loss"] = reference.steps.front().loss.values.front();
-      if (own.contains("reason"))
+      if (own.contains("reason")) {
         own["reason"] =
             describe_ranks({control.rank()}, control.hosts()) + ": " + own["reason"].get<std::string>();
+      }
       const std::vector<Json> outcomes = session.gather("gathering the devices' checks", own);
       if (!session.leads()) continue;
       Json result = result_for(session, job, pattern, outcomes);
@@ -113,13 +114,15 @@ void run_case(Session& session, const Planned& planned) {
   Reference reference;
   for (const Job& job : planned.jobs) {
     TrialHooks hooks;
-    if (!dump.empty() && &job == &planned.jobs.front())
+    if (!dump.empty() && &job == &planned.jobs.front()) {
       hooks.on_first_step = [&](const Snapshot& snapshot) { write_dump(dump, job, snapshot); };
+    }
     std::vector<Json> own{Json()};
     for (const std::vector<int>& group : own_groups) {
       if (group.empty()) continue;
-      if (control.rank() == group.front() && reference.steps.empty())
+      if (control.rank() == group.front() && reference.steps.empty()) {
         reference = train_reference(session.backend(), control.progress(), job);
+      }
       own.push_back(try_layout(control, session.backend(), job, group, reference, hooks));
       if (own.back().is_object()) own.back()["group"] = group;
     }
@@ -142,8 +145,9 @@ void run_verify(Session& session, const JobRequest& request) {
 
     for (const Planned& planned : cases) {
       // The types are listed widest first.
-      if (!planned.jobs.empty())
+      if (!planned.jobs.empty()) {
         check_trial_fits(control, *session.backend().device, planned.jobs.front(), control.rank() % ranks);
+      }
     }
   });
 

@@ -26,8 +26,9 @@ void set_blas_threads(int threads) { openblas_set_num_threads(threads); }
 #else
 std::string blas_name() { return "CBLAS"; }
 void set_blas_threads(int threads) {
-  if (threads != 1)
+  if (threads != 1) {
     throw UsageError("--threads needs OpenBLAS; with this BLAS, use its own environment variable");
+  }
 }
 #endif
 

@@ -21,8 +21,9 @@ struct ColumnPartial {
 
   __device__ void operator()(int64_t part, int64_t c) const {
     Wide<Out> total = 0;
-    for (int64_t r = part * rows_per_part; r < (part + 1) * rows_per_part && r < rows; ++r)
+    for (int64_t r = part * rows_per_part; r < (part + 1) * rows_per_part && r < rows; ++r) {
       total += term(r, c);
+    }
     out.set(part, c, total, accumulate);
   }
 };

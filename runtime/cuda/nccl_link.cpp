@@ -155,8 +155,9 @@ Nccl::Nccl(int world_rank, bool share_gpu) : state_(std::make_shared<State>()) {
     setenv("NCCL_NET", "Socket", 1);
     setenv("NCCL_SOCKET_IFNAME", "lo", 0);
     for (const char* name : {"NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"}) setenv(name, "1", 1);
-    for (const char* name : {"NCCL_NVLS_ENABLE", "NCCL_MNNVL_ENABLE", "NCCL_RAS_ENABLE"})
+    for (const char* name : {"NCCL_NVLS_ENABLE", "NCCL_MNNVL_ENABLE", "NCCL_RAS_ENABLE"}) {
       setenv(name, "0", 1);
+    }
   }
   const char* implicit = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
   state_->orders_launches_itself =

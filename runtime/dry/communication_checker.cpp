@@ -90,8 +90,9 @@ class CommunicationChecker::Replay {
     const Call& call = current(rank);
     unmatched_[rank] = call.sends.size() + call.receives.size() + 1;
     for (const Part& send : call.sends) channels_[{call.group, rank, send.peer}].sends.push_back(send);
-    for (const Part& receive : call.receives)
+    for (const Part& receive : call.receives) {
       channels_[{call.group, receive.peer, rank}].receives.push_back(receive);
+    }
     for (const Part& send : call.sends) match(call.group, rank, send.peer);
     for (const Part& receive : call.receives) match(call.group, receive.peer, rank);
     if (--unmatched_[rank] == 0) complete(rank);
@@ -178,8 +179,9 @@ void CommunicationChecker::add_rank(const Trace& trace) {
     Call call{label->second, known_groups[&group], collective.kind, collective.reduction,
               part(collective.root, collective.input)};
     for (const Transfer& send : collective.sends) call.sends.push_back(part(send.peer, send.data));
-    for (const Transfer& receive : collective.receives)
+    for (const Transfer& receive : collective.receives) {
       call.receives.push_back(part(receive.peer, receive.data));
+    }
     calls.push_back(std::move(call));
   }
 }

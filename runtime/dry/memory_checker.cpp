@@ -103,8 +103,9 @@ class MemoryChecker {
     for (auto cell = first; cell != end; ++cell) {
       const auto& [write, reads] = cell->second;
       if (write) compare(*write, true, current, writes, clock);
-      for (auto read = reads.begin(); writes && read != reads.end(); ++read)
+      for (auto read = reads.begin(); writes && read != reads.end(); ++read) {
         compare(read->second, false, current, true, clock);
+      }
       if (!writes) cell->second.reads[trace_[now_].stream] = current;
     }
     if (writes) {

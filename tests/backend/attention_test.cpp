@@ -165,8 +165,9 @@ TEST_P(WideKernel, AttentionOverSeveralTiles) {
 }
 
 TEST_P(WideKernel, AttentionWithLogSumExpsFarApart) {
-  for (const double step : {800.0, -800.0})
+  for (const double step : {800.0, -800.0}) {
     test_attention({1, 4, 600, 2, 1, 4, false, step}, Layout::Awkward);
+  }
 }
 
 TEST_P(WideKernel, AttentionBackwardForOneBlockOfKeys) {

@@ -194,8 +194,9 @@ TEST_F(Collectives, MessagesOfAGroupAreMatchedInOrder) {
   add(previous, next, DType::U8, 33);
   add(next, previous, DType::F32, 70001);
   world.exchange("test", sends, receives).wait();
-  for (int i = 0; i < std::ssize(receives); ++i)
+  for (int i = 0; i < std::ssize(receives); ++i) {
     EXPECT_TRUE(holds(receives[i].data, data_of(receives[i].peer + i)));
+  }
   check_margins();
 }
 

@@ -75,8 +75,9 @@ void check_route(Trial& trial, const Route& call, const Array& logits, const std
   trial.run(call);
   std::vector<Gate> gates;
   gates.reserve(chosen.size());
-  for (int64_t r = 0; r < logits.rows(); ++r)
+  for (int64_t r = 0; r < logits.rows(); ++r) {
     gates.emplace_back(row_of(logits, r), chosen[r], call.normalize);
+  }
   trial.expect(call.choices, table(chosen));
   trial.expect(call.probabilities, [&](int64_t r, int64_t e) { return gates[r].probabilities[e]; });
   trial.expect(call.weights, [&](int64_t r, int64_t i) { return gates[r].weights[i]; });
@@ -245,8 +246,9 @@ TEST_P(Kernel, ScaleCounts) {
         trial.vector(DType::I32, experts, [](int64_t, int64_t e) { return e * e * 37 % 70001; });
     const Array out = trial.vector(accumulator(), experts);
     trial.run(ScaleCounts{counts, -0.3, out});
-    for (int64_t e = 0; e < experts; ++e)
+    for (int64_t e = 0; e < experts; ++e) {
       trial.expect(out.range(e, 1), constant(-0.3 * counts[e]), 0.3 * counts[e]);
+    }
   }
 }
 
@@ -296,8 +298,9 @@ TEST_P(Kernel, ToSlots) {
   for_each_dispatch([](Trial& trial, const Dispatch& in, bool gaps) {
     std::vector<Values> wanted(in.rows.rows(), Values(in.rows.cols()));
     for (int64_t i = 0; i < in.slots.size(); ++i) {
-      for (int64_t c = 0; in.slots[i] >= 0 && c < in.rows.cols(); ++c)
+      for (int64_t c = 0; in.slots[i] >= 0 && c < in.rows.cols(); ++c) {
         wanted[static_cast<size_t>(in.slots[i])][c] = in.weights[i] * in.tokens(i / in.slots.cols(), c);
+      }
     }
     trial.run(ToSlots{in.tokens, in.slots, in.given_weights, in.rows, gaps});
     trial.expect(in.rows, table(wanted));

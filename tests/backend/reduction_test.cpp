@@ -259,8 +259,9 @@ void test_cross_entropy(Trial& trial, int64_t rows, int64_t cols, double lift) {
   }
 
   std::vector<double> totals(rows);
-  for (int64_t r = 0; r < rows; ++r)
+  for (int64_t r = 0; r < rows; ++r) {
     totals[r] = log_sum_exp_over(all.cols(), [&](int64_t c) { return all(r, c); });
+  }
   const auto loss = [&](int64_t, int64_t r) {
     return labels[r] == kIgnoredLabel ? 0 : (totals[r] - all(r, labels[r])) / 4;
   };

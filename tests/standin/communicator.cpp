@@ -177,8 +177,9 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   const HostCall call;
   comm->check_usable();
   return comm->submit([comm] {
-    for (const shardbench::Backoff backoff; communication_in_flight(); backoff.pause())
+    for (const shardbench::Backoff backoff; communication_in_flight(); backoff.pause()) {
       advance_communication();
+    }
     comm->finalized = true;
     return ncclSuccess;
   });

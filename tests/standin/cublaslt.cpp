@@ -214,8 +214,9 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p
                                                     const void* value, size_t bytes) {
   Needs& needs = static_cast<Preference*>(preference)->needs;
   if (name == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES) return assign(needs.workspace_bytes, value, bytes);
-  if (name == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK)
+  if (name == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK) {
     return assign(needs.reduction_schemes, value, bytes);
+  }
   require(name >= CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES &&
               name <= CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
           "this attribute is not implemented");

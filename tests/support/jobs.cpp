@@ -58,8 +58,9 @@ Layout draw_layout(Dice& dice) {
   layout.offload_activations = dice.one_in(4);
   layout.overlap = !dice.one_in(6);
   layout.bucket_bytes = dice.pick<int64_t>({1, 2000, 20000, kMiB});
-  for (int i = 4; i > 0; --i)
+  for (int i = 4; i > 0; --i) {
     std::swap(layout.order[i], layout.order[dice.one_in(2) ? dice.between(0, i) : i]);
+  }
   return layout;
 }
 
@@ -91,8 +92,9 @@ Job draw_any_job(Dice& dice) {
   model.layers = layout.stages() + dice.between(0, 2);
   if (dice.one_in(4)) {
     layout.layer_split.resize(layout.stages());
-    for (int64_t layer = 0; layer < model.layers; ++layer)
+    for (int64_t layer = 0; layer < model.layers; ++layer) {
       ++layout.layer_split[dice.between(0, layout.stages() - 1)];
+    }
   }
   if (model.experts.count > 0) draw_experts(dice, job);
   const int unit = layout.context_ranks() * layout.ring_chunks() * (layout.sp ? layout.tp : 1);

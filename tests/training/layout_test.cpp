@@ -32,8 +32,9 @@ TEST(Layouts, TensorAndSequenceParallelWithZeroInEveryType) {
 TEST(Layouts, KvHeadsThatAreFewerThanRanksOrStraddleThem) {
   for (const char* flags : {"--tp 4 --kv-heads 2", "--tp 2 --kv-heads 3 --zero 3",
                             "--tp 2 --kv-heads 1 --ulysses 2", "--ulysses 4 --kv-heads 3"}) {
-    for (const char* model : {"mini-qwen2", "mini-qwen3"})
+    for (const char* model : {"mini-qwen2", "mini-qwen3"}) {
       expect_verified(8, tiny(fmt::format("--model {} --seq 8 {}", model, flags)));
+    }
   }
 }
 
@@ -69,9 +70,10 @@ TEST(Layouts, EveryScheduleAloneAndWithDpZeroAndTp) {
 
 TEST(Layouts, FewerMicrobatchesThanStages) {
   for (const char* schedule : {"afab", "1f1b", "interleaved", "zb-h1", "zb-v"}) {
-    for (const int microbatches : {1, 3})
+    for (const int microbatches : {1, 3}) {
       expect_verified(
           4, tiny(fmt::format("--seq 4 --pp 4 --schedule {} --microbatches {}", schedule, microbatches)));
+    }
   }
 }
 
@@ -121,8 +123,9 @@ class MergeSpy : public Interceptor {
       for (const auto done = stream.record(); !done->wait_for(std::chrono::seconds(1));) {
       }
       const auto* values = reinterpret_cast<const double*>(staging);
-      for (int64_t i = 0; i < total.size(); ++i)
+      for (int64_t i = 0; i < total.size(); ++i) {
         widest = std::max(widest, std::abs(values[i] - values[total.size() + i]));
+      }
     }
     launch();
   }

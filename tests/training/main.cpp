@@ -29,8 +29,9 @@ Json verify(const Job& job, Interceptor* interceptor) {
 
 Json expect_verified(const Job& job, const std::string& flags) {
   if (cluster().control.rank() == 0) {
-    for (const dry::Finding& finding : check_step(job).findings)
+    for (const dry::Finding& finding : check_step(job).findings) {
       ADD_FAILURE() << flags << ": " << finding.message;
+    }
   }
   Json result = verify(job);
   if (cluster().control.rank() == 0) {

@@ -69,8 +69,9 @@ TEST(Baseline, UpdatesAsAdamWWithClipping) {
   for (int step = 1; step <= kVerifiedSteps; ++step) {
     const Snapshot& now = run.steps[step - 1];
     double squares = 0;
-    for (const Observed& each : now.gradients)
+    for (const Observed& each : now.gradients) {
       squares += std::inner_product(each.values.begin(), each.values.end(), each.values.begin(), 0.0);
+    }
     EXPECT_NEAR(now.gradient_norm.values[0], std::sqrt(squares), 1e-12);
     ASSERT_GT(std::sqrt(squares), 2 * adam.max_gradient_norm) << "clipping must be active";
     const double gradient =

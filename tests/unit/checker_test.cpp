@@ -126,8 +126,9 @@ TEST(Checker, FindsRanksThatDisagree) {
               }),
               disagreement);
   EXPECT_THAT(check([](Rank& rank) {
-                for (const int turn : {rank.number(), rank.other()})
+                for (const int turn : {rank.number(), rank.other()}) {
                   rank.world.all_reduce(turn == 0 ? "x" : "y", rank.a).wait();
+                }
               }),
               is(Defect::Disagreement, 0, "x", 1, "y"));
 }

@@ -160,11 +160,13 @@ TEST(Options, SizesArePowersOf1024AndNumbersAreDecimal) {
   EXPECT_EQ(parse_bytes("-b", "1.5k"), 1536);
   EXPECT_EQ(parse_bytes("-b", "25MB"), 25 * kMiB);
   EXPECT_EQ(parse_bytes("-b", "2GiB"), 2 * kGiB);
-  for (const char* bad : {"", "0", "-1", "M", "1X", "nan", "1e30", "1Mbit"})
+  for (const char* bad : {"", "0", "-1", "M", "1X", "nan", "1e30", "1Mbit"}) {
     EXPECT_THROW(parse_bytes("-b", bad), UsageError) << bad;
+  }
   EXPECT_EQ(test::job_from(1, "--seq 010").seq, 10);
-  for (const char* bad : {"--dropout nan", "--dropout 1", "--seq 2x", "--seed -1", "--zero 4"})
+  for (const char* bad : {"--dropout nan", "--dropout 1", "--seq 2x", "--seed -1", "--zero 4"}) {
     EXPECT_THROW(test::job_from(1, bad), UsageError) << bad;
+  }
 }
 
 TEST(Data, RanksShareOutEveryTokenOnceAndSomeShardHasNoLabel) {

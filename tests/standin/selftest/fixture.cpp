@@ -28,8 +28,9 @@ testing::AssertionResult breaks(const std::string& words, const std::function<vo
 
 RawCuda::RawCuda() {
   violations_throw() = true;
-  for (cudaStream_t* each : {&stream, &other_stream})
+  for (cudaStream_t* each : {&stream, &other_stream}) {
     cudaStreamCreateWithPriority(each, cudaStreamNonBlocking, 0);
+  }
   for (float** each : {&x, &y}) cudaMalloc(reinterpret_cast<void**>(each), kBytes);
   cudaMallocHost(reinterpret_cast<void**>(&host), kBytes);
 }
