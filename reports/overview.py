@@ -113,7 +113,7 @@ def _key_figures(run: Run) -> Iterator[KeyFigure]:
         detail = f"{curve.variant.collective} at {as_binary_bytes(point.bytes)}{share}"
         yield KeyFigure("Bus bandwidth", as_bandwidth(point.busbw_gbs), detail)
     for links in run.measured(Links)[-1:]:
-        if rates := [rate for row in links.matrix_gbs for rate in row if rate is not None]:
+        if rates := [gbs for _, _, gbs in links.measured_routes()]:
             healthy = f"of {counted(len(rates), 'link')}; no suspect"
             detail = f"suspect: {listed(links.suspects, 2)}" if links.suspects else healthy
             yield KeyFigure("Slowest link", as_bandwidth(min(rates)), detail)

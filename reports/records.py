@@ -1,6 +1,6 @@
 """What this package reads and writes of a result file. A field's name is its key: see docs/results.md."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -133,11 +133,26 @@ class LinkFinding(Record):
 
 
 @dataclass(kw_only=True)
+class RouteList(Record):
+    """Entry i of each list is of one route. Its ends are places in `members`."""
+
+    sender: Sequence[Count]
+    receiver: Sequence[Count]
+    gbs: Sequence[Amount | None]
+    latency_s: Sequence[Amount | None]
+
+    def __post_init__(self) -> None:
+        if len({len(self.sender), len(self.receiver), len(self.gbs), len(self.latency_s)}) > 1:
+            raise Malformed("must have four lists of one length")
+
+
+@dataclass(kw_only=True)
 class Links(Result):
     bytes: Count | None = None
     members: Sequence[Rank] = ()
     matrix_gbs: Matrix = always(())
     matrix_latency_s: Matrix = ()
+    routes: RouteList | None = None  # in place of the matrices, where only some pairs have met
     devices: Sequence[DeviceRates] = ()
     suspects: Sequence[str] = always(())
     findings: Sequence[LinkFinding] = ()
@@ -148,10 +163,24 @@ class Links(Result):
         for key, matrix in (("matrix_gbs", self.matrix_gbs), ("matrix_latency_s", self.matrix_latency_s)):
             if matrix and {len(matrix), *map(len, matrix)} != {size}:
                 raise Malformed(f"must have {size} rows of {size}, one for each entry of 'members'", key)
+        if self.routes and max([*self.routes.sender, *self.routes.receiver], default=-1) >= size:
+            raise Malformed("must be between entries of 'members'", "routes")
         ranks = {member.rank for member in self.members}
         for index, finding in enumerate(self.findings):
             if not ranks.issuperset(finding.ranks):
                 raise Malformed("must be among the members", "findings", index, "ranks")
+
+    def measured_routes(self, latency: bool = False) -> Iterator[tuple[int, int, float]]:
+        """The sender's and the receiver's places in `members`, and the GB/s or the latency."""
+        if listed := self.routes:
+            figures = listed.latency_s if latency else listed.gbs
+            cells: Iterator[tuple[int, int, float | None]] = zip(
+                listed.sender, listed.receiver, figures, strict=True
+            )
+        else:
+            rows = enumerate(self.matrix_latency_s if latency else self.matrix_gbs)
+            cells = ((sender, receiver, cell) for sender, row in rows for receiver, cell in enumerate(row))
+        return ((sender, receiver, figure) for sender, receiver, figure in cells if figure is not None)
 
 
 @dataclass(kw_only=True)

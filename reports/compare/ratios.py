@@ -169,11 +169,10 @@ def _link_rates(case: Case) -> dict[str, list[float]]:
     rates: dict[str, list[float]] = defaultdict(list)
     for result in case.results:
         assert isinstance(result, Links)
-        for sender, row in zip(result.members, result.matrix_gbs, strict=False):
-            for receiver, rate in zip(result.members, row, strict=True):
-                if rate:
-                    is_inside = sender.host == receiver.host
-                    rates["links inside hosts" if is_inside else BETWEEN_HOSTS].append(rate)
+        for sender, receiver, gbs in result.measured_routes():
+            if gbs:
+                is_inside = result.members[sender].host == result.members[receiver].host
+                rates["links inside hosts" if is_inside else BETWEEN_HOSTS].append(gbs)
         for device in result.devices:
             figures = device.gemm_flops_per_s, device.memory_gbs, device.host_to_device_gbs
             for name, rate in zip(DEVICE_RATES, figures, strict=True):
