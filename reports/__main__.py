@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from . import commands
+from .compare import command as comparing
 from .logs.collectives import NCCL_COLLECTIVES
 from .logs.sweep import MOST_RANKS
 from .outputs import Kind, is_of_kind, say
-from .quantities import ambiguous_share, share, size
 from .results import BadInput, ExitCode
 from .units import one_line
 
@@ -21,14 +21,6 @@ from .units import one_line
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"{message}; see {self.prog} --help")
-
-
-def tolerance(text: str) -> float:
-    """A bare 1 that was meant as 1% would let a run pass that takes twice as long."""
-    value = share(text)
-    if not text.endswith("%") and 0.5 <= float(text) <= 1:
-        raise ambiguous_share(text)
-    return value
 
 
 def rank_count(text: str) -> int:
@@ -61,7 +53,7 @@ def make_parser(name: str) -> Parser:
     report = command("report", commands.report, "FILE", "turn results or logs into report.html and figures")
     compare = command(
         "compare",
-        commands.compare_runs,
+        comparing.run,
         "FILE",
         "set new runs against the first; exit 3 if slower, 1 if a case fails",
     )
@@ -77,12 +69,7 @@ def make_parser(name: str) -> Parser:
     for each in (compare, imports):
         each.add_argument("--json", type=path, metavar="FILE", help="gets the results")
     compare.add_argument("--junit", type=path, metavar="FILE", help="gets the cases as JUnit XML")
-    compare.add_argument(
-        "--tolerance", type=tolerance, default=0.05, help="the slowdown that is allowed (5%%)"
-    )
-    compare.add_argument(
-        "--min-bytes", type=size, default=0, metavar="BYTES", help="leave smaller sizes' times out"
-    )
+    comparing.add_flags(compare)
     imports.add_argument("--label", help="a name for the run")
     return parser
 

@@ -5,9 +5,6 @@ from argparse import Namespace
 from pathlib import Path
 
 from . import markdown
-from .compare import writers
-from .compare.differences import differences
-from .compare.verdict import compare, distinct_titles
 from .findings import Level, as_lines, findings_of
 from .inputs import file_of, import_logs, load_run
 from .logs.sweep import Hints
@@ -34,18 +31,18 @@ def clear_outputs(arguments: Namespace) -> Outputs:
     return Outputs(older, map(file_of, arguments.files))
 
 
-def _load(arguments: Namespace) -> list[Run]:
+def load_runs(arguments: Namespace) -> list[Run]:
     return [load_run(path, Hints(arguments.collective, arguments.ranks)) for path in arguments.files]
 
 
-def _in_folder(folder: Path, files: dict[str, bytes]) -> list[tuple[Path, Kind, bytes]]:
+def in_folder(folder: Path, files: dict[str, bytes]) -> list[tuple[Path, Kind, bytes]]:
     return [
         (folder / name, Kind.PAGE if name in PAGES.values() else Kind.FIGURE, content)
         for name, content in files.items()
     ]
 
 
-def _say(arguments: Namespace, text: str) -> None:
+def tell(arguments: Namespace, text: str) -> None:
     say(text, sys.stderr if Path("/dev/stdout") in dict(_named_outputs(arguments)) else sys.stdout)
 
 
@@ -53,49 +50,20 @@ def report(arguments: Namespace) -> ExitCode:
     if not arguments.out and not arguments.markdown:
         raise BadInput("report needs --out DIR, --markdown FILE, or both")
     outputs = clear_outputs(arguments)
-    runs = _load(arguments)
+    runs = load_runs(arguments)
     overviews = [overview_of(run) for run in runs]
     files = []
     if arguments.out:
         from .page.documents import report_files
 
-        files += _in_folder(arguments.out, report_files(runs, overviews))
+        files += in_folder(arguments.out, report_files(runs, overviews))
     if arguments.markdown:
         summary = "\n".join(map(markdown.run_summary, overviews))
         files.append((arguments.markdown, Kind.SUMMARY, as_utf8(summary)))
     outputs.write(files)
     if arguments.out:
-        _say(arguments, f"Report: {arguments.out.absolute() / 'report.html'}")
+        tell(arguments, f"Report: {arguments.out.absolute() / 'report.html'}")
     return worst_code([run.exit_code for run in runs]) if arguments.check else ExitCode.PASSED
-
-
-def compare_runs(arguments: Namespace) -> ExitCode:
-    outputs = clear_outputs(arguments)
-    if len(arguments.files) < 2:
-        raise BadInput("compare needs a base and at least one new run: compare BASE NEW...")
-    runs = _load(arguments)
-    titles = distinct_titles(runs)
-    comparisons = [
-        compare(runs[0], run, title, arguments.tolerance, arguments.min_bytes)
-        for run, title in zip(runs[1:], titles[1:], strict=True)
-    ]
-    files = []
-    parts = comparisons, titles, differences(runs)
-    _say(arguments, writers.as_text(*parts))
-    if arguments.json:
-        files.append((arguments.json, Kind.COMPARISON, as_json(writers.as_document(*parts))))
-    if arguments.junit:
-        files.append((arguments.junit, Kind.JUNIT, writers.as_junit(comparisons)))
-    if arguments.markdown:
-        files.append((arguments.markdown, Kind.SUMMARY, as_utf8(markdown.comparison_summary(*parts))))
-    if arguments.out:
-        from .page.documents import comparison_files
-
-        files += _in_folder(arguments.out, comparison_files(*parts))
-    outputs.write(files)
-    if arguments.out:
-        _say(arguments, f"Report: {arguments.out.absolute() / 'compare.html'}")
-    return worst_code([comparison.exit_code for comparison in comparisons])
 
 
 def import_files(arguments: Namespace) -> ExitCode:
@@ -119,7 +87,7 @@ def import_files(arguments: Namespace) -> ExitCode:
     lines += as_lines([finding for finding in findings_of(run) if finding.level < Level.GOOD])
     destination = f"written to {arguments.json}" if arguments.json else "--json FILE would keep them"
     lines.append(f"verdict: {run.verdict} ({counted(len(run.results), 'result')}; {destination})")
-    _say(arguments, "\n".join(lines))
+    tell(arguments, "\n".join(lines))
     return run.exit_code if arguments.check else ExitCode.PASSED
 
 
@@ -127,7 +95,7 @@ def timeline(arguments: Namespace) -> ExitCode:
     from .figures.timelines import schedule_figure
 
     outputs = clear_outputs(arguments)
-    run = _load(arguments)[0]
+    run = load_runs(arguments)[0]
     picture = next(filter(None, map(schedule_figure, run.measured(Schedule))), None)
     if not picture:
         raise BadInput(f"{run.path} holds no schedule with a timeline")
