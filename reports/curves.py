@@ -23,18 +23,19 @@ class Variant(NamedTuple):
     op: str
     root: int
     group: int | None
+    call: str | None = None
 
     @staticmethod
     def of(series: Series) -> "Variant":
         op = series.op if series.collective in REDUCING else "none"
         root = series.root if series.collective in ROOTED else -1
-        return Variant(series.collective, series.dtype, op, root, series.group)
+        return Variant(series.collective, series.dtype, op, root, series.group, series.call)
 
     @property
     def name(self) -> str:
         words = [self.collective, self.dtype] + [self.op] * (self.op not in ("sum", "none"))
         words += [f"root {self.root}"] * (self.root > 0) + [f"group {self.group}"] * (self.group is not None)
-        return " ".join(words)
+        return " ".join(words + [self.call or ""]).rstrip()
 
 
 @dataclass(frozen=True)

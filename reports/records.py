@@ -59,6 +59,7 @@ class Series(Record):
     op: str = "sum"
     root: int = 0
     group: int | None = None
+    call: Literal["non-blocking", "persistent"] | None = None  # None if it blocks
     in_place: bool = always(False)
     algbw_gbs: Amount | None = always()
     busbw_gbs: Amount | None = always()
@@ -69,8 +70,10 @@ class TimeStatistics(Record):
     time_min_s: Amount | None = None
     time_max_s: Amount | None = None
     time_p50_s: Amount | None = None
+    time_p90_s: Amount | None = None
     time_p95_s: Amount | None = None
     time_p99_s: Amount | None = None
+    other_percentiles_s: dict[str, Amount] | None = None  # by their number
     time_cv: Amount | None = None
     fastest_rank_time_s: Amount | None = None
     slowest_rank_time_s: Amount | None = None
@@ -91,12 +94,16 @@ class Corruption(Rank):
 
 @dataclass(kw_only=True)
 class Collective(TimeStatistics, Series, Result):
+    """Also a row of an imported point-to-point test, whose `collective` is such as "p2p_bandwidth"."""
+
     bytes: Count = always(0)
     count: Count | None = None
     moved_bytes: Count | None = None
     osu_size: Count | None = None
     time_s: Amount | None = always()
     cpu_time_s: Amount | None = None
+    overall_time_s: Amount | None = None  # of a non-blocking call with computation beside it
+    overlap: Share | None = None  # of `time_s`, that the computation hid
     time_rounding: Share | None = None
     repeats: Count | None = None
     includes_copy: bool | None = None
@@ -148,6 +155,8 @@ class RouteList(Record):
 
 @dataclass(kw_only=True)
 class Links(Result):
+    """An import may give several, each of another test. Their names tell them apart."""
+
     bytes: Count | None = None
     members: Sequence[Rank] = ()
     matrix_gbs: Matrix = always(())
