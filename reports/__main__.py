@@ -48,6 +48,7 @@ def make_parser(name: str) -> Parser:
         add("files", type=path, nargs="+", metavar=files)
         add("--collective", choices=NCCL_COLLECTIVES, metavar="NAME", help="for a log that does not say")
         add("--ranks", type=rank_count, metavar="N", help="for a log that does not say")
+        add("--hardware", metavar="NAME", help="a preset or a result file, to which logs are held")
         return subparser
 
     report = command("report", commands.report, "FILE", "turn results or logs into report.html and figures")
@@ -57,7 +58,7 @@ def make_parser(name: str) -> Parser:
         "FILE",
         "set new runs against the first; exit 3 if slower, 1 if a case fails",
     )
-    imports = command("import", commands.import_files, "LOG", "turn nccl-tests or OSU logs into results")
+    imports = command("import", commands.import_files, "LOG", "diagnose logs, and turn them into results")
     timeline = command("timeline", commands.timeline, "FILE", "draw the result of `shardbench schedule`")
     timeline.add_argument("--out", type=path, required=True, metavar="FILE.png")
 

@@ -2,15 +2,16 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
 from . import markdown
-from .findings import Level, as_lines, findings_of
-from .inputs import file_of, import_logs, load_run
+from .findings import MOST_LINES, Level, as_lines, findings_of
+from .inputs import file_of, import_logs, load_hardware, load_run
 from .logs.sweep import Hints
 from .outputs import Kind, Output, Outputs, as_json, as_utf8, is_of_kind, page_and_figures, say
-from .overview import overview_of
-from .records import ResultFile, Schedule
+from .overview import hosts_in_brief, overview_of
+from .records import ResultFile, Schedule, SweepSummary
 from .results import BadInput, ExitCode, Run, worst_code
 from .units import counted, one_line
 
@@ -28,11 +29,19 @@ def clear_outputs(arguments: Namespace) -> Outputs:
     if out := getattr(arguments, "out", None):
         page = PAGES.get(arguments.command)
         older += page_and_figures(out / page) if page else [(out, Kind.PNG)]
-    return Outputs(older, map(file_of, arguments.files))
+    inputs = arguments.files if arguments.command == "import" else [*map(file_of, arguments.files)]
+    hardware = getattr(arguments, "hardware", None)
+    return Outputs(older, inputs + [file_of(Path(hardware))] if hardware else inputs)
+
+
+def _hints(arguments: Namespace) -> Hints:
+    hardware = None if arguments.hardware is None else load_hardware(arguments.hardware)
+    return Hints(arguments.collective, arguments.ranks, hardware)
 
 
 def load_runs(arguments: Namespace) -> list[Run]:
-    return [load_run(path, Hints(arguments.collective, arguments.ranks)) for path in arguments.files]
+    hints = _hints(arguments)
+    return [load_run(path, hints) for path in arguments.files]
 
 
 def in_folder(folder: Path, files: dict[str, bytes]) -> list[tuple[Path, Kind, bytes]]:
@@ -66,25 +75,34 @@ def report(arguments: Namespace) -> ExitCode:
     return worst_code([run.exit_code for run in runs]) if arguments.check else ExitCode.PASSED
 
 
-def import_files(arguments: Namespace) -> ExitCode:
-    for path in arguments.files:  # refused first, since the output may then have been meant as another input
-        if is_of_kind(path, Kind.RESULTS):
-            import_logs([path], Hints(arguments.collective, arguments.ranks))
-    outputs = clear_outputs(arguments)
-    run = import_logs(arguments.files, Hints(arguments.collective, arguments.ranks))
-    if arguments.label:
-        run.facts.label = arguments.label
-    if arguments.json:
-        content = as_json(ResultFile(run=run.facts, results=run.results))
-        outputs.write([(arguments.json, Kind.RESULTS, content)])
+def _sweep_lines(sweeps: Sequence[SweepSummary]) -> list[str]:
     lines = []
-    for sweep in run.facts.sweeps:
-        what = (sweep.collective or "an unnamed collective") + " (inferred)" * sweep.inferred
+    for sweep in sweeps[:MOST_LINES]:
+        what = " ".join(filter(None, (sweep.tool, sweep.collective or "without a named test", sweep.call)))
+        what += " (inferred)" * sweep.inferred
         what += f" on {counted(sweep.ranks, 'rank')}" if sweep.ranks else ""
         what += f", {counted(sweep.rows, 'row')}"
         what += "" if sweep.avg_busbw_gbs is None else f", average bus bandwidth {sweep.avg_busbw_gbs:g} GB/s"
-        lines.append(one_line(f"{sweep.file}, line {sweep.line}: {sweep.tool} {what}"))
+        lines.append(one_line(f"{sweep.file}, line {sweep.line}: {what}"))
+        if sweep.reference and f"  {sweep.reference}" not in lines:
+            lines.append(one_line(f"  {sweep.reference}"))
+    return lines + [f"and {len(sweeps) - MOST_LINES:,} more runs"] * (len(sweeps) > MOST_LINES)
+
+
+def import_files(arguments: Namespace) -> ExitCode:
+    for path in arguments.files:  # refused first, since the output may then have been meant as another input
+        if is_of_kind(path, Kind.RESULTS):
+            import_logs([path], Hints())
+    outputs = clear_outputs(arguments)
+    run = import_logs(arguments.files, _hints(arguments))
+    if arguments.label:
+        run.facts.label = arguments.label
+    if arguments.json:
+        content = ResultFile(run=run.facts, findings=run.blames, hosts=run.hosts, results=run.results)
+        outputs.write([(arguments.json, Kind.RESULTS, as_json(content))])
+    lines = _sweep_lines(run.facts.sweeps)
     lines += as_lines([finding for finding in findings_of(run) if finding.level < Level.GOOD])
+    lines += [one_line(f"hosts: {hosts_in_brief(run.hosts)}")] * bool(run.hosts)
     destination = f"written to {arguments.json}" if arguments.json else "--json FILE would keep them"
     lines.append(f"verdict: {run.verdict} ({counted(len(run.results), 'result')}; {destination})")
     tell(arguments, "\n".join(lines))

@@ -76,14 +76,13 @@ def _collective_problem(results: list[Collective]) -> str:
     return text
 
 
-def _is_blamed(run: Run, text: str | None) -> bool:
-    return any(blame.message == text and blame.severity == "fail" for blame in run.blames)
-
-
 def _problems(run: Run) -> Iterator[Finding]:
     """One fault shows in many sizes or types, and is told once."""
     groups = defaultdict(list)
+    told = {blame.message for blame in run.blames if blame.severity == "fail"}
     for index, result in enumerate(run.with_status(*LEVELS)):
+        if run.facts.sweeps and isinstance(result, Collective) and result.reason in told:
+            continue
         subject: object = index
         if isinstance(result, Collective) and (result.bytes or result.status != "error"):
             subject = Variant.of(result)
@@ -99,8 +98,8 @@ def _problems(run: Run) -> Iterator[Finding]:
             what = "does not match one device" if status == "fail" else "could not be checked"
             texts = [f"{subject} {what} in {dtypes}: {_reason(first)}."]
         elif isinstance(first, Links) and first.findings:
-            texts = [_sentence(each.text) for each in first.findings if not _is_blamed(run, each.text)]
-        elif _is_blamed(run, first.reason):
+            texts = [_sentence(each.text) for each in first.findings if each.text not in told]
+        elif first.reason in told:
             texts = []
         elif isinstance(first, Verify) and not first.caught:
             texts = [f"The self-test failed for the fault {first.fault}: {_reason(first)}."]
@@ -145,7 +144,8 @@ def _run_findings(run: Run) -> Iterator[Finding]:
         yield Finding(Level.BROKEN, f"The run did not finish, so what it did not reach is untested.{last}")
     if facts.stopped_early:
         yield Finding(Level.NOTE, "--fail-fast stopped the suite, so what it did not reach is untested.")
-    falling = collapses(run)
+    falling = [] if run.origin == "imported" and run.hosts and facts.backend != "cpu" else collapses(run)
+    falling *= not any(blame.code == "curve-dip" for blame in run.blames)
     if falling and run.origin == "measured on cpu" and len(facts.hosts) == 1:
         yield Finding(Level.NOTE, f"{falling[0]} In one host's memory, outgrowing the caches does that.")
         falling = []
@@ -182,7 +182,7 @@ def _verification_findings(run: Run) -> Iterator[Finding]:
 def _collective_findings(run: Run) -> Iterator[Finding]:
     for curve in curves_of(run):
         best = curve.best
-        efficiency = best.efficiency
+        efficiency = None if run.facts.sweeps else best.efficiency  # a log's was held to its reference
         if efficiency is not None and efficiency < LOW_EFFICIENCY and curve.points[-1].bytes >= LARGE_SIZE:
             yield Finding(
                 Level.WARNING,

@@ -1,22 +1,55 @@
-"""Opens whatever the user names: a result file, its folder, or another tool's log."""
+"""Opens whatever the user names: a result file, its folder, another tool's log, or a folder of logs."""
 
 import json
 import os
 import re
+import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .codec import Malformed, from_json, is_number
-from .logs import nccl_json, nccl_text, osu
+from .hardware import PRESETS, Hardware, preset
+from .logs import all_reduce_bench, deepspeed, imb, nccl_json, nccl_text, nvbandwidth, osu, perftest
 from .logs.convert import run_from_sweeps
 from .logs.job_failures import with_job_failures
-from .logs.sweep import Hints, Sweep
-from .records import ResultFile
+from .logs.sweep import MOST_ROWS, Hints, Sweep
+from .outputs import Kind, is_of_kind
+from .records import HardwareFigures, ResultFile
 from .results import BadInput, Run
+from .units import listed
 
 MOST_BYTES = 256 << 20
 MOST_LEVELS = 32
 STARTS_AS_JSON = re.compile(r'\s*(\{|\[\s*[\[\]{"])')  # a log may start with "[1,0]<stdout>:"
+
+READERS = (nccl_text, osu, imb, all_reduce_bench, deepspeed, perftest, nvbandwidth)
+HOST_LIST = re.compile(
+    r"\s*(?:[\w.\[\],:-]{1,2000}(?:\s+(?:\w+=\d+|[\w.-]{0,200}\d)){0,2}\s*)?(?:#.*)?"
+)  # a line
+NO_LOGS = (
+    ".png",
+    ".jpg",
+    ".svg",
+    ".pdf",
+    ".html",
+    ".xml",
+    ".xlsx",
+    ".csv",
+    ".tsv",
+    ".md",
+    ".sh",
+    ".sbatch",
+    ".py",
+)
+
+
+class NoRun(BadInput):
+    """A file in which nothing ran or failed."""
+
+    def __init__(self, message: str, is_harmless: bool = False) -> None:
+        super().__init__(message)
+        self.is_harmless = is_harmless  # as a list of hosts or a script beside logs is
 
 
 def _read_text(path: Path) -> str:
@@ -32,7 +65,7 @@ def _read_text(path: Path) -> str:
         raise BadInput(f"{path} is compressed; unpack it with gunzip first")
     text = data.decode(json.detect_encoding(data), errors="replace")
     if not text.strip():
-        raise BadInput(f"{path} is empty")
+        raise NoRun(f"{path} is empty")
     return text
 
 
@@ -60,13 +93,15 @@ def _parse_json(path: Path, text: str) -> Any:
 
 
 def _read_log(path: Path, text: str) -> list[Sweep]:
-    sweeps = nccl_text.read(path, text) + osu.read(path, text)
-    return with_job_failures(sorted(sweeps, key=lambda sweep: sweep.line), text) if sweeps else []
+    sweeps = [sweep for reader in READERS for sweep in reader.read(path, text)]
+    if sum(len(sweep.rows) for sweep in sweeps) > MOST_ROWS:
+        raise BadInput(f"{path} has more than the limit of {MOST_ROWS:,} rows")
+    return with_job_failures(path, sorted(sweeps, key=lambda sweep: sweep.line), text)
 
 
 def _read_results(path: Path, document: object) -> Run:
     if not isinstance(document, dict) or "schema" not in document:
-        raise BadInput(f"{path} is JSON, but neither a shardbench result file nor one of nccl-tests")
+        raise NoRun(f"{path} is JSON, but neither a shardbench result file nor one of nccl-tests", True)
     schema, known = document["schema"], ResultFile.schema
     if schema != known:
         advice = "; a newer shardbench wrote it" if is_number(schema) and schema > known else ""
@@ -87,7 +122,11 @@ def _read(path: Path) -> Run | list[Sweep]:
     if not STARTS_AS_JSON.match(text):
         if sweeps := _read_log(path, text):
             return sweeps
-        raise BadInput(f"{path} is not a shardbench result file, and holds no output of nccl-tests or OSU")
+        raise NoRun(
+            f"{path} is not a shardbench result file, and holds no output of nccl-tests, OSU or another "
+            "benchmark that import reads",
+            text.startswith("#!") or all(map(HOST_LIST.fullmatch, text.splitlines())),
+        )
     try:
         document = _parse_json(path, text)
     except BadInput as error:
@@ -107,16 +146,86 @@ def file_of(path: Path) -> Path:
     return path / "results.json" if os.path.isdir(path) else path  # Path.is_dir() can raise
 
 
+def _logs_in(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise BadInput(f"cannot read {error.filename}: {error.strerror}")
+
+    paths = []
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        paths += [Path(parent, name) for name in names if not name.startswith(".")]
+    # A link that leads nowhere is kept, so that it is refused.
+    files = (path for path in paths if os.path.isfile(path) or not os.path.exists(path))
+    return sorted(
+        path for path in files if path.suffix.lower() not in NO_LOGS and not is_of_kind(path, Kind.RESULTS)
+    )
+
+
+def _sweeps_of(paths: list[Path]) -> list[Sweep]:
+    """In a folder, a file that ends like the logs but holds no run is of a job that never started."""
+    sweeps: list[Sweep] = []
+    without_run: list[tuple[Path, NoRun]] = []
+    for named in paths:
+        for path in _logs_in(named) if os.path.isdir(named) else [named]:
+            try:
+                content = _read(path)
+            except NoRun as refusal:
+                if path == named and not refusal.is_harmless:
+                    raise
+                without_run.append((path, refusal))
+                continue
+            if isinstance(content, Run):
+                raise BadInput(f"{path} is a result file already; `report` and `compare` take it as it is")
+            sweeps += content
+    if not sweeps:
+        if without_run and without_run[0][0] in paths:
+            raise without_run[0][1]
+        raise BadInput(f"{paths[0]} holds neither a results.json nor a log of a benchmark")
+    endings = {sweep.path.suffix for sweep in sweeps if sweep.rows or sweep.matrix_gbs}
+    return sweeps + [
+        Sweep(path, 1, "a job", sweeps[0].backend, failure="its log holds no output of a benchmark")
+        for path, refusal in without_run
+        if path.suffix in endings and not refusal.is_harmless
+    ]
+
+
+def import_logs(paths: list[Path], hints: Hints) -> Run:
+    run = run_from_sweeps(_sweeps_of(paths), hints)
+    run.facts.label = listed((path.absolute().name for path in dict.fromkeys(paths)), 3)
+    run.facts.command = shlex.join(["shardbench", "import", *map(str, dict.fromkeys(paths))])
+    return run
+
+
 def load_run(path: Path, hints: Hints) -> Run:
+    if os.path.isdir(path) and not os.path.lexists(file_of(path)):
+        return replace(import_logs([path], hints), path=path)
     content = _read(file_of(path))
     return content if isinstance(content, Run) else run_from_sweeps(content, hints)
 
 
-def import_logs(paths: list[Path], hints: Hints) -> Run:
-    sweeps = []
-    for path in paths:
-        content = _read(path)
-        if isinstance(content, Run):
-            raise BadInput(f"{path} is a result file already; `report` and `compare` take it as it is")
-        sweeps += content
-    return run_from_sweeps(sweeps, hints)
+def load_hardware(name: str) -> Hardware:
+    """A preset, or the description that a result file holds."""
+    if hardware := preset(name):
+        return hardware
+    if not os.path.exists(name) or name.endswith(".toml"):
+        raise BadInput(
+            f"--hardware {name}: give one of {', '.join(PRESETS['gpus'])}, perhaps ending in "
+            f"-{', -'.join(PRESETS['networks'])}; or a result file, which "
+            "`estimate --hardware FILE.toml --json` makes of a TOML file"
+        )
+    described = load_run(Path(name), Hints()).facts.hardware
+    try:
+        figures = from_json(HardwareFigures, described.extra if described else {})
+    except Malformed as error:
+        raise BadInput(f"{name}: run.hardware.{error}") from error
+    if not (described and (figures.inside_node.gbs or figures.between_nodes.gbs)):
+        raise BadInput(f"--hardware {name}: that file gives no rate of a link")
+    return Hardware(
+        described.name or name,
+        figures.inside_node.gbs,
+        figures.between_nodes.gbs,
+        figures.host_to_device_gbs,
+        figures.adapter_gbs,
+        figures.ranks_per_node,
+        figures.hosts_per_node or 1,
+    )

@@ -57,13 +57,17 @@ class Overview:
 
     @property
     def hosts_in_brief(self) -> str:
-        parts = []
-        for verdict in HOST_VERDICTS:
-            if names := [host.name for host in self.hosts if host.verdict == verdict]:
-                parts.append(
-                    f"{len(names):,} {verdict}" + f" ({listed(names, 8)})" * (verdict in HOST_VERDICTS[:2])
-                )
-        return ", ".join(parts)
+        return hosts_in_brief(self.hosts)
+
+
+def hosts_in_brief(hosts: Sequence[HostVerdict]) -> str:
+    parts = []
+    for verdict in HOST_VERDICTS:
+        if names := [host.name for host in hosts if host.verdict == verdict]:
+            parts.append(
+                f"{len(names):,} {verdict}" + f" ({listed(names, 8)})" * (verdict in HOST_VERDICTS[:2])
+            )
+    return ", ".join(parts)
 
 
 def describe_devices(run: Run) -> str:

@@ -17,6 +17,7 @@ Amount = Annotated[float, checked("0 or a number from 1e-30 to 1e30", lambda x: 
 Count = Annotated[int, checked("a count", lambda x: _is_moderate(x) and x >= 0 and x % 1 == 0, int)]
 Share = Annotated[float, checked("a number from 0 to 1", lambda x: is_number(x, 1) and x >= 0)]
 Matrix = Sequence[Sequence[Amount | None]]
+Call = Literal["non-blocking", "persistent"]
 Status = Literal["pass", "fail", "slow", "skip", "error"]
 
 
@@ -59,7 +60,7 @@ class Series(Record):
     op: str = "sum"
     root: int = 0
     group: int | None = None
-    call: Literal["non-blocking", "persistent"] | None = None  # None if it blocks
+    call: Call | None = None  # None if it blocks
     in_place: bool = always(False)
     algbw_gbs: Amount | None = always()
     busbw_gbs: Amount | None = always()
@@ -136,6 +137,7 @@ class DeviceRates(Rank):
 class LinkFinding(Record):
     what: str
     ranks: Sequence[Count]
+    hosts: Sequence[str] = ()
     text: str
 
 
@@ -435,6 +437,23 @@ class LoggedDevice(Device):
 
 
 @dataclass(kw_only=True)
+class Fabric(Record):
+    gbs: Amount | None = None
+
+
+@dataclass(kw_only=True)
+class HardwareFigures(Record):
+    """What `run.hardware` says of the links."""
+
+    inside_node: Fabric = field(default_factory=Fabric)
+    between_nodes: Fabric = field(default_factory=Fabric)
+    host_to_device_gbs: Amount | None = None
+    adapter_gbs: Amount | None = None
+    ranks_per_node: Count | None = None
+    hosts_per_node: Count | None = None
+
+
+@dataclass(kw_only=True)
 class Fit(Series):
     latency_s: Amount | None
 
@@ -454,6 +473,8 @@ class SweepSummary(Record):
     completed: bool
     avg_busbw_gbs: float | None
     reported_avg_busbw_gbs: float | None
+    call: Call | None = None
+    reference: str | None = None  # what its largest size was held to, or why it was not
 
 
 @dataclass(kw_only=True)

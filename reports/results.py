@@ -11,7 +11,11 @@ from .records import Blame, HostVerdict, Result, RunFacts
 
 NOT_REAL_TIMES = ("stand-in", "measured on a shared GPU")  # origins
 
-FINDING_KINDS = json.loads((Path(__file__).parent / "data/findings.json").read_text(encoding="utf-8"))
+FINDING_KINDS = {
+    code: kind
+    for name in ("findings", "findings_of_logs")  # the program knows only the first
+    for code, kind in json.loads((Path(__file__).parent / f"data/{name}.json").read_bytes()).items()
+}
 
 R = TypeVar("R", bound=Result)
 

@@ -40,6 +40,9 @@ COLLECTIVES = NCCL_COLLECTIVES | {
     "gatherv": NCCL_COLLECTIVES["gather"],
     "scatterv": NCCL_COLLECTIVES["scatter"],
     "barrier": Traits(),
+    # Between two ranks: a message at a time, or many at once.
+    "p2p_latency": Traits(),
+    "p2p_bandwidth": Traits(),
 }
 
 
@@ -159,6 +162,10 @@ def identify(sweep: Sweep, hints: Hints) -> None:
             return
         if hints.collective in fitting:
             sweep.collective, sweep.ranks, sweep.candidates = hints.collective, ranks, fitting
+            return
+        if sweep.copies > 1:  # their fault is the same whatever they ran, so nobody is asked
+            sweep.collective, sweep.inferred = next(iter(fitting), None), bool(fitting)
+            sweep.rows = sweep.rows if fitting else []
             return
         if fitting:
             raise BadInput(f"{unnamed}, and could be {' or '.join(fitting)}; say which with --collective")

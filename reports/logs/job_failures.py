@@ -1,8 +1,14 @@
-"""Finds what launchers, schedulers, shells and MPI say of a job that failed, and which run that was."""
+"""Reads what stands around the runs: NCCL's messages, and the signs of a job that died or never started.
+
+Some messages mean that anywhere. Between runs and after the last, so does any talk of failure, unless it was
+also heard before the first run, which outlived it. So does a launcher that speaks after the last run.
+"""
 
 import re
 from bisect import bisect_right
+from pathlib import Path
 
+from .launches import LAUNCHER, PROGRAM, launch_in
 from .lines import Line, clean_lines
 from .sweep import Sweep
 
@@ -10,48 +16,122 @@ SIGNAL = r"(?:Killed|Terminated|Aborted|Hangup|Bus error|Illegal instruction|Flo
 # A shell repeats the command after the signal's name. That may hold secrets, so the match ends before it.
 JOB_FAILURE = re.compile(
     rf"(?:^|line \d+: \d+ |\[\d+\][+-]? ){SIGNAL}|Segmentation fault"
-    r"|srun: (?:error: |Job step aborted|Force Terminated).*"
+    r"|\^C|\x03|KeyboardInterrupt"
+    r"|(?:srun|sbatch|salloc): (?:error: |fatal: |interrupt|Job step aborted|Force Terminated).*"
     r"|slurmstepd.{0,40}: error: .*?(?:CANCELLED|DUE TO|(?i:oom.kill|being killed)|execve).*"
+    r"|\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED.*"
     r"|PBS: job killed.*|TERM_(?:RUNLIMIT|MEMLIMIT|OWNER|ADMIN)\b.*"
-    r"|(?:mpirun|mpiexec|prterun) (?:noticed that|detected that|has exited due to|was unable to).*"
-    r"|(?:ORTE|PRTE) has lost communication.*|The user-provided time limit.*|Primary job terminated.*"
+    r"|(?:mpirun|mpiexec|prterun|ORTE|PRTE) (?:noticed|detected|has exited|has lost|was unable|could not).*"
+    r"|(?:ORTE|PRTE) daemon has.*|Remote daemon ?:.*|There are not enough slots.*"
+    r"|\[(?:mpiexec@|proxy:).*(?:error|unable)"
+    r"|The user-provided time limit.*|Primary job terminated.*"
+    r"|ssh: (?:connect to|Could not resolve).*|Host key verification failed|Permission denied \(publickey"
+    rf"|\b(?:{LAUNCHER}|{PROGRAM}|orted|prted): "
+    r"(?:No such file or directory|(?:command )?not found|Permission denied|cannot)"
+    r"|error while loading shared libraries|Traceback \(most recent call last\)"
     r"|\*\*\* (?:An error occurred in |Process received signal).*|MPI_ABORT was invoked.*|Caught signal \d+"
     r"|BAD TERMINATION.*|Abort\(\d+\) on node.*|Fatal error in P?MPI.*|APPLICATION TIMED OUT"
-    r"|CUDA call '.*' failed.*|Could Not Allocate Memory.*|Test failure \S+:\d+"
+    r"|CUDA call '.*' failed.*|Could Not Allocate Memory.*|Test failure \S+:\d+|Completion with error at.*"
 )
 # Most of slurmstepd's other errors are about its housekeeping, and the job goes on.
 SLURM_ERROR = re.compile(r"slurmstepd.{0,40}: error: .*")
-ERROR_WORD = re.compile(
-    r"(?<![\w./=-])(?:error|fatal|fail(?:ed|ure)|abort(?:ed|ing)?|kill(?:ed|ing)|cancell?ed|terminat(?:ed|ing)"
-    r"|timed out|time limit|out of memory|core dumped)(?![\w/=-])",
+TALK_OF_FAILURE = re.compile(
+    r"(?<![\w./=-])(?<!\bno )(?<!\b0 )(?<!without )"
+    r"(?:\w{0,40}(?-i:Error)|error(?! file| log| path)|fatal|fail(?:ed|ure|s)?|abort(?:ed|ing)?"
+    r"|kill(?:ed|ing)|cancell?ed|terminat(?:ed|ing)(?! normally)|interrupted|crashed|died|timed out"
+    r"|exceeded|out.of.memory"
+    r"|core dumped|unable to|cannot|can't|could not|couldn't|not found|no such|not enough|no route|no space"
+    r"|denied|refused|unreachable|invalid|unrecognized|connection (?:reset|lost|closed)|broken pipe"
+    r"|(?:exit(?:ed)?|return(?:ed)?)(?: with)?(?: exit)?(?: code| status)?[:= ]{1,3}[1-9]\d*)"
+    r"(?![\w/=-])(?![:= ]+(?:0|none)\b(?!\.))",
     re.IGNORECASE,
 )
 HARMLESS = re.compile(r"\b(?:INFO|DEBUG|WARN|(?i:warning))\b|couldn't chdir|TMPDIR|propagate RLIMIT")
+LAUNCHER_SPEAKS = re.compile(rf"(?:^| |\[)({LAUNCHER}|ssh|salloc|usage|Usage)[:@]")
+LOOKS_BACK = re.compile(r"(?i)done|finish|complet|success|timed|exit|ended|was")  # before a command
+BOX = "-" * 74  # around a message of Open MPI's
+ONLY_A_ROW = re.compile(r"[\d .]+[a-z\d ]{0,20}[-\d .eNA/+]*")
+MOST_LAUNCHER_LINES = 200
 
 
-def _said_after_last_row(sweep: Sweep, line: Line) -> str | None:
-    """OSU has no closing line, so any talk of failure that no row follows is taken for its end."""
-    is_after = line.number > max(sweep.line, sweep.last_row_line)
-    if sweep.tool != "OSU" or not is_after or HARMLESS.search(line.text):
-        return None
-    word = ERROR_WORD.search(line.whole)
-    return f"line {line.number} says '{word[0]}'" if word else None
+def _gist(line: Line) -> str:
+    return re.sub(r"\d+", "", line.text)
 
 
-def with_job_failures(sweeps: list[Sweep], text: str) -> list[Sweep]:
-    """The sweeps are in the order of their lines. A failure before the first is that of one more run."""
-    starts, first = [sweep.line for sweep in sweeps], sweeps[0]
-    lost: list[Sweep] = []
-    for line in clean_lines(text):
-        started = bisect_right(starts, line.number)
-        sweep = sweeps[max(started - 1, 0)]
-        failure = JOB_FAILURE.search(line.whole) or JOB_FAILURE.match(line.text)
-        if failure and not started:
-            if not lost:
-                lost.append(Sweep(first.path, line.number, first.tool, first.backend, failure=failure[0]))
-        elif cause := failure[0] if failure else _said_after_last_row(sweep, line):
-            if not sweep.failed_by_itself:
-                sweep.failure = sweep.failure or cause
+class Listener:
+    def __init__(self, path: Path, sweeps: list[Sweep]) -> None:
+        self.sweeps, self.starts = sweeps, [sweep.line for sweep in sweeps]
+        self.lost = Sweep(path, 0, *((sweeps[0].tool, sweeps[0].backend) if sweeps else ("a job",)))
+        self.started = 0
+        self.hosts: set[str] = set(sweeps[0].hosts if sweeps else ())
+        self.heard_at_first: set[str] = set()
+        self.box: list[str] | None = None
+        self.launched: tuple[Line, str] | None = None  # and no run has followed yet
+
+    def fail(self, line: Line, cause: str) -> None:
+        """A failure before the first run is that of one more."""
+        sweep = self.sweeps[self.started - 1] if self.started else self.lost
+        self.lost.line = self.lost.line or (0 if self.started else line.number)
+        if not sweep.failed_by_itself:
+            sweep.failure = sweep.failure or cause
+            if len(sweep.launcher_lines) < MOST_LAUNCHER_LINES:
+                sweep.launcher_lines.append(cause)
+
+    def end_launch(self) -> None:
+        if self.launched:
+            line, program = self.launched
+            self.fail(line, f"line {line.number} starts {program}, which printed nothing")
+
+    def read_outside(self, line: Line) -> None:
+        is_last = self.started == len(self.sweeps)
+        launch = launch_in(line)
+        if launch and launch.flags is not None and not LOOKS_BACK.search(" ".join(launch.before)):
+            if self.launched and self.launched[1] != launch.program:
+                self.end_launch()
+            self.launched = line, launch.program
+        elif line.text == BOX:
+            self.box = [] if self.box is None else None
+        elif self.box is not None:
+            if is_last and not self.box and not HARMLESS.search(line.whole):
+                self.fail(line, f"Open MPI has a message on line {line.number}")
+            self.box.append(line.text)
+        elif line.is_comment or HARMLESS.search(line.whole) or _gist(line) in self.heard_at_first:
+            return
+        elif word := TALK_OF_FAILURE.search(line.whole):
+            self.fail(line, f"line {line.number} says '{word[0]}'")
+        elif is_last and (speaker := LAUNCHER_SPEAKS.search(line.whole)):
+            self.fail(line, f"no run follows the message of {speaker[1]} on line {line.number}")
+
+    def read_of_nccl(self, line: Line, sweep: Sweep) -> None:
+        is_of_next = sweep.finished and sweep.last_line < line.number and 0 < self.started < len(self.sweeps)
+        if is_of_next:
+            self.sweeps[self.started].messages.read(line.whole, ())
+        else:
+            sweep.messages.read(line.whole, self.hosts)
+
+    def read(self, line: Line) -> None:
+        if (started := bisect_right(self.starts, line.number)) != self.started:
+            self.started, self.box, self.launched = started, None, None
+            self.hosts = set(self.sweeps[started - 1].hosts)
+        sweep = self.sweeps[max(started - 1, 0)] if self.sweeps else self.lost
+        if started and line.number < sweep.last_line and (line.is_comment or ONLY_A_ROW.fullmatch(line.text)):
+            return
+        if "NCCL " in line.whole or ": Test " in line.whole:
+            self.read_of_nccl(line, sweep)
+        if failure := JOB_FAILURE.search(line.whole) or JOB_FAILURE.match(line.text):
+            self.fail(line, failure[0].replace("\x03", "^C"))
         elif error := SLURM_ERROR.search(line.whole):
             sweep.slurm_error = sweep.slurm_error or error[0]
-    return lost + sweeps
+        elif not started:
+            self.heard_at_first.add(_gist(line))
+        elif line.number > sweep.last_line:
+            self.read_outside(line)
+
+
+def with_job_failures(path: Path, sweeps: list[Sweep], text: str) -> list[Sweep]:
+    """The sweeps are in the order of their lines. There may be none, if the job never started."""
+    listener = Listener(path, sweeps)
+    for line in clean_lines(text):
+        listener.read(line)
+    listener.end_launch()
+    return [listener.lost] * bool(listener.lost.failure) + sweeps

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 LONGEST_LINE = 2000  # no line of a table is longer, and this bounds the work of every pattern
 
@@ -25,19 +25,23 @@ SOURCE = re.compile(
     r"\s*(\[[^\[\]]{1,200}\]:?|[\w.-]{1,200}:(?=\s|$|#)|\([^()]{0,200}pid=[^()]{1,80}\)|[\w.-]+ +\|)"
 )
 COMMENT_SIGNS = re.compile(r"^[\s>]*(?:\\?#+)?\s*")
+LINE = re.compile(r"([^\r\n]*)(\r*\n|\r|$)")
+# A run that dies in mid-row leaves no line end before the next run's first comment.
+BEFORE_COMMENT = re.compile(r"(?<=[^\s>\\#]) ?(?=# )")
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     number: int
     source: str  # who wrote it, if a launcher said so
     text: str  # without prefixes, tags or a leading '#'
     whole: str  # with its prefixes, which may be part of a message
+    is_comment: bool
+    is_ended: bool  # else the file may have been cut in it
 
 
 def _without_prefixes(text: str) -> tuple[str, str]:
     sources = []
-    while match := STAMP.match(text) or SOURCE.match(text):
+    while match := (STAMP.match(text) if ":" in text else None) or SOURCE.match(text):
         if match.re is SOURCE:
             sources.append(match[1])
         text = text[match.end() :]
@@ -45,12 +49,15 @@ def _without_prefixes(text: str) -> tuple[str, str]:
 
 
 def clean_lines(text: str) -> Iterator[Line]:
-    for number, match in enumerate(re.finditer(r"([^\r\n]*)(?:\r*\n|\r|$)", text), 1):
-        whole = COLOUR.sub("", match[1][:LONGEST_LINE])
+    for number, match in enumerate(LINE.finditer(text), 1):
+        whole = match[1][:LONGEST_LINE]
+        if not (whole.isascii() and whole.isprintable()) or "^[" in whole:
+            whole = COLOUR.sub("", whole)
         tag = TAG.search(whole) if "<std" in whole else None
         whole = " ".join((TAG.sub(" ", whole) if tag else whole).split())
         source, rest = _without_prefixes(whole)
-        # A run that dies in mid-row leaves no line end before the next run's first comment.
-        for piece in re.split(r"(?<=[^\s>\\#]) ?(?=# )", rest):
-            if piece := COMMENT_SIGNS.sub("", piece):
-                yield Line(number, tag[1] if tag else source, piece, whole)
+        for piece in BEFORE_COMMENT.split(rest) if rest.find("# ", 1) > 0 else (rest,):
+            bare = COMMENT_SIGNS.sub("", piece)
+            if bare or (source and not piece):  # "ERROR:" looks like a prefix
+                is_comment = "#" in piece[: len(piece) - len(bare)]
+                yield Line(number, tag[1] if tag else source, bare, whole, is_comment, bool(match[2]))

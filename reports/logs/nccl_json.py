@@ -131,14 +131,14 @@ def recognises(document: object) -> bool:
     return "nccl_version" in document or {"args", "config", "results"} <= document.keys()
 
 
-def _printed(value: float | None, scale: float = 1) -> Printed | None:
-    return Printed.parse(None if value is None else f"{value:f}", scale)
+def _printed(value: float | None, power: int = 0) -> Printed | None:
+    return Printed.parse(None if value is None else f"{value:f}", power)
 
 
 def _cell(block: Block | None, each: Iterations) -> Cell | None:
     if not block:
         return None
-    time = _printed(block.cpu_time if block.time is None else block.time, 1e-6)
+    time = _printed(block.cpu_time if block.time is None else block.time, -6)
     statistics = iteration_statistics(each.min_us, each.max_us, each.p99_us, each.cv_pct)
     return Cell(time, _printed(block.alg_bw), _printed(block.bus_bw), parse_check(block.nwrong), statistics)
 
@@ -171,7 +171,7 @@ def read(path: Path, content: object) -> Sweep:
         raise BadInput(f"{path} has more than the limit of {MOST_ROWS:,} rows")
     if not 1 <= config.nthreads * config.ngpus <= MOST_GPUS:
         raise BadInput(f"{path}: config.nthreads times config.ngpus must be from 1 to {MOST_GPUS}")
-    sweep = Sweep(path, 1, "nccl-tests", devices=_devices(config))
+    sweep = Sweep(path, 1, "nccl-tests", devices=_devices(config), over_nccl=True)
     sweep.collective = collective_of_program(document.args[0] if document.args else "")
     settings = dict(
         warmup=config.warmup_iters, iters=config.iterations, agg_iters=config.aggregated_iterations

@@ -26,14 +26,15 @@ DTYPES = {
 OPERATIONS = ("sum", "prod", "max", "min", "avg", "mulsum", "none")
 ROW_START = re.compile(rf"(\d{{1,19}}) (\d{{1,19}}) ({'|'.join(DTYPES)})\b")
 CELL = re.compile(rf"{NUMBER}|N/A")
+TOUCHED_CELL = re.compile(r"^(?:\d+(?:\.\d+)?|N/A)(?=\.?(?:\[|$))")
 ROW_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")  # -S
 RANK_LABEL = re.compile(r"\d+:|\[\d+\]")  # srun's or MPICH's, between two pieces of a row
 BLOCK, BLOCK_WITH_ITERATIONS = 4, 8
 
 
 def iteration_statistics(least_us: object, most_us: object, p99_us: object, cv: object) -> TimeStatistics:
-    least, most, p99 = (value_of(Printed.parse(time, 1e-6)) for time in (least_us, most_us, p99_us))
-    variation = value_of(Printed.parse(cv, 0.01))
+    least, most, p99 = (value_of(Printed.parse(time, -6)) for time in (least_us, most_us, p99_us))
+    variation = value_of(Printed.parse(cv, -2))
     return TimeStatistics(time_min_s=least, time_max_s=most, time_p99_s=p99, time_cv=variation)
 
 
@@ -56,12 +57,14 @@ class OpenRow:
     cells: list[str] = field(default_factory=list)
 
     def add(self, text: str) -> None:
-        for word in ROW_TIMESTAMP.sub("", text).split():
+        for word in (ROW_TIMESTAMP.sub("", text) if ":" in text else text).split():
             if word in OPERATIONS and not self.cells:
                 self.op = word
             elif CELL.fullmatch(word):
                 self.cells.append(word)
             elif not RANK_LABEL.fullmatch(word):
+                # If that was only the start of a number, its rest will make one cell too many.
+                self.cells += TOUCHED_CELL.findall(word)
                 return
 
     def _shape(self, columns: list[str]) -> tuple[bool, int, int]:
@@ -76,7 +79,7 @@ class OpenRow:
         has_root, blocks, width = self._shape(columns)
         return has_root + blocks * width - len(self.cells)
 
-    def close(self, sweep: Sweep) -> None:
+    def close(self, sweep: Sweep, only_in_place: bool) -> None:
         """Adds the row's whole blocks to the sweep."""
         lacking = self.cells_lacking(sweep.columns)
         has_root, _, width = self._shape(sweep.columns)
@@ -96,25 +99,26 @@ class OpenRow:
             return
         if not sweep.columns and any(re.fullmatch(r"0e\+00|\de-\d+", block[3]) for block in blocks):
             sweep.checks_are_deviations = True
-        unit = self._seconds_per_unit(sweep.columns, blocks[0])
-        placed = [
+        unit = self._power_of_time(sweep.columns, blocks[0])
+        placed: list[Cell | None] = [None] * (only_in_place and len(blocks) == 1)
+        placed += [
             Cell(
                 Printed.parse(time, unit),
                 Printed.parse(algbw),
                 Printed.parse(busbw),
                 parse_check(check),
-                iteration_statistics(*iterations) if iterations else TimeStatistics(),
+                iteration_statistics(*iterations) if iterations else None,
             )
             for time, algbw, busbw, check, *iterations in blocks
         ]
         dtype = DTYPES[self.dtype]
         sweep.rows.append(Row(self.size, self.count, dtype, self.op, int(root[0]) if root else None, *placed))
 
-    def _seconds_per_unit(self, columns: list[str], block: list[str]) -> float:
+    def _power_of_time(self, columns: list[str], block: list[str]) -> int:
         """Version 1 printed milliseconds. Without a header, size over algbw tells."""
         if columns:
-            return 1e-3 if columns[0] == "bytes" else 1e-6
+            return -3 if columns[0] == "bytes" else -6
         time, algbw = Printed.parse(block[0]), Printed.parse(block[1])
         if not (time and algbw and algbw.value):
-            return 1e-6
-        return 1e-3 if self.size / algbw.value / 1e3 > 300 * (time.value + time.half_ulp) else 1e-6
+            return -6
+        return -3 if self.size / algbw.value / 1e3 > 300 * (time.value + time.half_ulp) else -6

@@ -169,7 +169,7 @@ def test_separate_copies_are_told_apart_and_named(tool):
     lines = NcclRun(ranks=1).text().splitlines()
     document = imported(tool, "".join(f"[1,{copy}]<stdout>:{line}\n" for line in lines for copy in range(2)))
     assert [sweep["rows"] for sweep in document["run"]["sweeps"]] == [len(SIZES)] * 2
-    assert "only one rank" in tool.out
+    assert "2 jobs of one rank ran side by side" in tool.out
 
 
 @pytest.mark.parametrize(
@@ -316,8 +316,8 @@ def test_a_run_that_had_nothing_to_do_is_a_skip(tool, first_line, average):
 
 def test_collapsing_bandwidth_is_a_finding(tool):
     run = NcclRun("sendrecv", time_us=lambda size: microseconds(size) * max(1, size >> 27))
-    (warning,) = imported(tool, run.text())["run"]["warnings"]
-    assert re.search(r"collapses.* 91\.\d GB/s at 128 MiB to 11\.6 GB/s at 1 GiB", warning)
+    (finding,) = imported(tool, run.text())["findings"]
+    assert re.search(r"collapses at 1 GiB.* to 11\.6 GB/s, from 91\.\d GB/s", finding["message"])
     assert tool("report", "run.log", "--markdown", "summary.md") == 0
     assert tool.read("summary.md").count("collapses") == 1
 
@@ -390,9 +390,6 @@ def test_osu_columns_and_failures(tool):
 
     assert imported(tool, osu_log()[:-7])["run"]["verdict"] == "incomplete"
     assert imported(tool, osu_log() + "srun: error: gpu-2: task 3: Killed\n")["run"]["verdict"] == "error"
-    assert "only OSU's collectives" in refusal(
-        tool, "# OSU MPI Bandwidth Test v7.4\n# Size Bandwidth (MB/s)\n1 2.5\n"
-    )
 
 
 def test_an_output_never_replaces_an_input(tool):

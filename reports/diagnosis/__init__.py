@@ -1,0 +1,1 @@
+"""Gives imported runs the `findings` and `hosts` that the program gives measured ones."""

@@ -1,0 +1,141 @@
+"""Who made a run fail. The first to complain has often only lost its peer, so causes are ranked."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..logs.sweep import Sweep
+from ..records import Blame
+from .blames import blame
+
+PEER = r"(?P<peer>[\w.:%-]+?)(?:<\d+>|(?= |$))"
+NOT_REACHED = re.compile(rf"(?i)connect (?:to|returned.*? to) {PEER}")
+COMPLETION = re.compile(rf"Got completion(?: from peer {PEER})?")
+LOST_PEER = re.compile(rf"(?:closed by remote peer|(?:recv|send|read|write) (?:from|to)) {PEER}")
+OWN_DEVICE = re.compile(
+    r"(?i)call to (?:ibv_|mlx5dv_)|(?:cuda|hip) failure|async (?:fatal )?event|nvml\w+\(\) failed"
+)
+PORT_EVENT = re.compile(r"Got completion|async (?:fatal )?event.*(?:err|fatal)")
+ANY_FAILURE = re.compile(r"(?i)\b(?:error|fail(?:ed|ure)?|unable|duplicate|invalid|mismatch)\b")
+ONLY_AN_EFFECT = re.compile(r"remote process exited|remote error|Test timeout")
+HOST = r"([\w.-]+(?:\[[\d,-]+\])?(?:,[\w.-]+(?:\[[\d,-]+\])?)*)"
+GONE = re.compile(
+    rf"(?:Node failure on|ssh: connect to host|Could not resolve hostname|Remote daemon.* on node) {HOST}"
+)
+CRASHED = re.compile(
+    rf"srun: error: {HOST}: tasks? [\d,-]+: (?!Terminated)|(?:rank \d+ with PID \d+ on node) {HOST} exited"
+)
+STOPPED_FROM_OUTSIDE = re.compile(r"DUE TO (?:TIME LIMIT|PREEMPTION|JOB REQUEUE)|\^C|interrupt")
+MOST_CANDIDATES = 4
+
+
+class Complaint(NamedTuple):
+    host: str
+    text: str
+    peer: str | None = None  # a name or an address
+
+    def quoted(self, sweep: Sweep) -> str:
+        return f"{sweep.title}: {self.host} printed '{self.text}'"
+
+
+def _expanded(hosts: str) -> list[str]:
+    """Slurm writes node[01-03,7]."""
+    names = []
+    for stem, ranges in re.findall(r"([\w.-]+)(?:\[([\d,-]+)\])?", hosts):
+        names += [stem] * (not ranges)
+        for first, last in re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", ranges):
+            numbers = range(int(first), int(last or first) + 1)[:1024]
+            names += [f"{stem}{number:0{len(first)}}" for number in numbers]
+    return names
+
+
+class Inquiry:
+    def __init__(self, sweep: Sweep) -> None:
+        self.sweep, self.said, self.hosts = sweep, sweep.messages, set(sweep.hosts)
+
+    def host_named(self, name: str | None) -> str | None:
+        name = self.said.host_of_address.get(name or "", name or "")
+        return next((host for host in (name, name.partition(".")[0]) if host in self.hosts), None)
+
+    def warnings(self, pattern: re.Pattern[str]) -> list[Complaint]:
+        return [
+            Complaint(host, text, match.groupdict().get("peer"))
+            for host, texts in self.said.warnings.items()
+            for text in texts
+            if (match := pattern.search(text))
+        ]
+
+    def found(self, complaint: Complaint, hosts: set[str], conclusive: bool) -> Blame:
+        named = hosts if conclusive or len(hosts) <= MOST_CANDIDATES else ()
+        return blame("library-error", named, conclusive, complaint.quoted(self.sweep))
+
+    def of_some_hosts(self, complaints: list[Complaint], conclusive: bool) -> Iterator[Blame]:
+        """What most hosts say of themselves is about the job."""
+        hosts = {complaint.host for complaint in complaints}
+        if hosts and 2 * len(hosts) <= len(self.hosts):
+            yield self.found(complaints[0], hosts, conclusive)
+
+    def of_links(self, complaints: list[Complaint], blames_the_peer: bool) -> Iterator[Blame]:
+        """The end that several links have in common is at fault."""
+        if not complaints:
+            return
+        silent = self.hosts - {complaint.host for complaint in complaints}
+        unknown = {each.peer for each in complaints if each.peer and not self.host_named(each.peer)}
+        # One address that no line explains is that of the one host that says nothing.
+        stranger = next(iter(silent)) if len(silent) == len(unknown) == 1 else None
+        ends = [(each.host, self.host_named(each.peer) or stranger or each.peer) for each in complaints]
+        links = {frozenset((host, peer)) for host, peer in ends if peer}
+        common = set(frozenset.intersection(*links)) if len(links) > 1 else set()
+        peers = {peer for _, peer in ends if peer in self.hosts}
+        if len(common) == 1 and common <= self.hosts:
+            yield self.found(complaints[0], common, True)
+        elif blames_the_peer and (peers or silent):
+            yield self.found(complaints[0], peers & silent or peers or silent, False)
+        else:
+            yield self.found(complaints[0], peers | (self.hosts - silent) if peers else self.hosts, False)
+
+    def by_launcher(self, pattern: re.Pattern[str], code: str, conclusive: bool) -> Iterator[Blame]:
+        named = {
+            self.host_named(name) or name: line
+            for line in self.sweep.launcher_lines
+            if (match := pattern.search(line))
+            for name in _expanded(match[match.lastindex or 0])
+        }
+        hosts = [*named] if conclusive else [*named][:1]  # the others are killed after the first
+        if hosts and not (len(self.hosts) > 1 and self.hosts <= {*hosts}):
+            yield blame(code, hosts, conclusive, f"{self.sweep.title}: {named[hosts[0]]}")
+
+    def causes(self) -> Iterator[Blame]:
+        """The most telling first."""
+        failures = [Complaint(host, text) for host, text in self.said.failures.items()]
+        own_failures = [each for each in failures if not ONLY_AN_EFFECT.search(each.text)]
+        own_devices, others = self.warnings(OWN_DEVICE), self.warnings(ANY_FAILURE)
+        yield from self.by_launcher(GONE, "unreachable", True)
+        yield from self.of_some_hosts(own_devices, True)
+        yield from self.of_links(self.warnings(NOT_REACHED), True)
+        yield from self.of_links(self.warnings(COMPLETION), False)
+        if any(map(STOPPED_FROM_OUTSIDE.search, self.sweep.launcher_lines)):
+            return
+        yield from self.of_links(self.warnings(LOST_PEER), True)
+        if not own_devices:
+            # A warning that a host has outlived is no cause.
+            yield from self.of_some_hosts(
+                [each for each in others if each.host in {f.host for f in own_failures}], False
+            )
+            yield from self.of_some_hosts(own_failures, False)
+        for complaint in own_devices[:1] or (others[-1:] if own_failures else []) or own_failures[:1]:
+            yield self.found(complaint, self.hosts if len(self.hosts) == 1 else set(), False)
+        yield from self.by_launcher(CRASHED, "library-error", False)
+        yield from self.of_links(failures, False)
+
+
+def cause_of_failure(sweep: Sweep) -> Blame | None:
+    inquiry = Inquiry(sweep)
+    if not sweep.finished:
+        return next(inquiry.causes(), None)
+    # Whatever died after it was another job, on hosts that are not known.
+    if gone := next(inquiry.by_launcher(GONE, "unreachable", True), None):
+        return gone
+    if events := inquiry.warnings(PORT_EVENT):
+        return blame("library-error", (each.host for each in events), False, events[0].quoted(sweep), "warn")
+    return None
