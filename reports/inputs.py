@@ -12,9 +12,9 @@ from .codec import Malformed, from_json, is_number
 from .hardware import PRESETS, Hardware, preset
 from .logs import all_reduce_bench, deepspeed, imb, nccl_json, nccl_text, nvbandwidth, osu, perftest
 from .logs.convert import run_from_sweeps
+from .logs.folders import NoRun, as_one_campaign, logs_in
 from .logs.job_failures import with_job_failures
 from .logs.sweep import MOST_ROWS, Hints, Sweep
-from .outputs import Kind, is_of_kind
 from .records import HardwareFigures, ResultFile
 from .results import BadInput, Run
 from .units import listed
@@ -24,32 +24,6 @@ MOST_LEVELS = 32
 STARTS_AS_JSON = re.compile(r'\s*(\{|\[\s*[\[\]{"])')  # a log may start with "[1,0]<stdout>:"
 
 READERS = (nccl_text, osu, imb, all_reduce_bench, deepspeed, perftest, nvbandwidth)
-HOST_LIST = re.compile(
-    r"\s*(?:[\w.\[\],:-]{1,2000}(?:\s+(?:\w+=\d+|[\w.-]{0,200}\d)){0,2}\s*)?(?:#.*)?"
-)  # a line
-NO_LOGS = (
-    ".png",
-    ".jpg",
-    ".svg",
-    ".pdf",
-    ".html",
-    ".xml",
-    ".xlsx",
-    ".csv",
-    ".tsv",
-    ".md",
-    ".sh",
-    ".sbatch",
-    ".py",
-)
-
-
-class NoRun(BadInput):
-    """A file in which nothing ran or failed."""
-
-    def __init__(self, message: str, is_harmless: bool = False) -> None:
-        super().__init__(message)
-        self.is_harmless = is_harmless  # as a list of hosts or a script beside logs is
 
 
 def _read_text(path: Path) -> str:
@@ -65,7 +39,7 @@ def _read_text(path: Path) -> str:
         raise BadInput(f"{path} is compressed; unpack it with gunzip first")
     text = data.decode(json.detect_encoding(data), errors="replace")
     if not text.strip():
-        raise NoRun(f"{path} is empty")
+        raise NoRun(f"{path} is empty", is_ominous=True)
     return text
 
 
@@ -101,7 +75,9 @@ def _read_log(path: Path, text: str) -> list[Sweep]:
 
 def _read_results(path: Path, document: object) -> Run:
     if not isinstance(document, dict) or "schema" not in document:
-        raise NoRun(f"{path} is JSON, but neither a shardbench result file nor one of nccl-tests", True)
+        raise NoRun(
+            f"{path} is JSON, but neither a shardbench result file nor one of nccl-tests", is_harmless=True
+        )
     schema, known = document["schema"], ResultFile.schema
     if schema != known:
         advice = "; a newer shardbench wrote it" if is_number(schema) and schema > known else ""
@@ -122,11 +98,8 @@ def _read(path: Path) -> Run | list[Sweep]:
     if not STARTS_AS_JSON.match(text):
         if sweeps := _read_log(path, text):
             return sweeps
-        raise NoRun(
-            f"{path} is not a shardbench result file, and holds no output of nccl-tests, OSU or another "
-            "benchmark that import reads",
-            text.startswith("#!") or all(map(HOST_LIST.fullmatch, text.splitlines())),
-        )
+        problem = "is not a shardbench result file, and holds no output of nccl-tests, OSU or the like"
+        raise NoRun.of_text(f"{path} {problem}", text)
     try:
         document = _parse_json(path, text)
     except BadInput as error:
@@ -146,47 +119,25 @@ def file_of(path: Path) -> Path:
     return path / "results.json" if os.path.isdir(path) else path  # Path.is_dir() can raise
 
 
-def _logs_in(folder: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise BadInput(f"cannot read {error.filename}: {error.strerror}")
-
-    paths = []
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        paths += [Path(parent, name) for name in names if not name.startswith(".")]
-    # A link that leads nowhere is kept, so that it is refused.
-    files = (path for path in paths if os.path.isfile(path) or not os.path.exists(path))
-    return sorted(
-        path for path in files if path.suffix.lower() not in NO_LOGS and not is_of_kind(path, Kind.RESULTS)
-    )
-
-
 def _sweeps_of(paths: list[Path]) -> list[Sweep]:
-    """In a folder, a file that ends like the logs but holds no run is of a job that never started."""
     sweeps: list[Sweep] = []
-    without_run: list[tuple[Path, NoRun]] = []
+    without_run: dict[Path, NoRun] = {}
     for named in paths:
-        for path in _logs_in(named) if os.path.isdir(named) else [named]:
+        for path in logs_in(named) if os.path.isdir(named) else [named]:
             try:
                 content = _read(path)
             except NoRun as refusal:
                 if path == named and not refusal.is_harmless:
                     raise
-                without_run.append((path, refusal))
+                without_run[path] = refusal
                 continue
             if isinstance(content, Run):
                 raise BadInput(f"{path} is a result file already; `report` and `compare` take it as it is")
             sweeps += content
     if not sweeps:
-        if without_run and without_run[0][0] in paths:
-            raise without_run[0][1]
-        raise BadInput(f"{paths[0]} holds neither a results.json nor a log of a benchmark")
-    endings = {sweep.path.suffix for sweep in sweeps if sweep.rows or sweep.matrix_gbs}
-    return sweeps + [
-        Sweep(path, 1, "a job", sweeps[0].backend, failure="its log holds no output of a benchmark")
-        for path, refusal in without_run
-        if path.suffix in endings and not refusal.is_harmless
-    ]
+        no_log = BadInput(f"{paths[0]} holds neither a results.json nor a log of a benchmark")
+        raise without_run.get(paths[0], no_log)
+    return as_one_campaign(sweeps, without_run)
 
 
 def import_logs(paths: list[Path], hints: Hints) -> Run:

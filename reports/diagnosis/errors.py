@@ -1,6 +1,7 @@
 """Who made a run fail. The first to complain has often only lost its peer, so causes are ranked."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -33,6 +34,10 @@ class Complaint(NamedTuple):
     host: str
     text: str
     peer: str | None = None  # a name or an address
+
+    @property
+    def gist(self) -> str:
+        return re.sub(r"\d+", "", self.text)
 
     def quoted(self, sweep: Sweep) -> str:
         return f"{sweep.title}: {self.host} printed '{self.text}'"
@@ -71,9 +76,12 @@ class Inquiry:
 
     def of_some_hosts(self, complaints: list[Complaint], conclusive: bool) -> Iterator[Blame]:
         """What most hosts say of themselves is about the job."""
-        hosts = {complaint.host for complaint in complaints}
-        if hosts and 2 * len(hosts) <= len(self.hosts):
-            yield self.found(complaints[0], hosts, conclusive)
+        hosts_by_gist = defaultdict(set)
+        for each in complaints:
+            hosts_by_gist[each.gist].add(each.host)
+        own = [each for each in complaints if 2 * len(hosts_by_gist[each.gist]) <= len(self.hosts)]
+        if own and len(hosts := {each.host for each in own}) < len(self.hosts):
+            yield self.found(own[0], hosts, conclusive)
 
     def of_links(self, complaints: list[Complaint], blames_the_peer: bool) -> Iterator[Blame]:
         """The end that several links have in common is at fault."""
@@ -109,7 +117,8 @@ class Inquiry:
         """The most telling first."""
         failures = [Complaint(host, text) for host, text in self.said.failures.items()]
         own_failures = [each for each in failures if not ONLY_AN_EFFECT.search(each.text)]
-        own_devices, others = self.warnings(OWN_DEVICE), self.warnings(ANY_FAILURE)
+        own_devices, failed = self.warnings(OWN_DEVICE), {each.host for each in own_failures}
+        others = [each for each in self.warnings(ANY_FAILURE) if each.host in failed]  # else it outlived them
         yield from self.by_launcher(GONE, "unreachable", True)
         yield from self.of_some_hosts(own_devices, True)
         yield from self.of_links(self.warnings(NOT_REACHED), True)
@@ -118,12 +127,9 @@ class Inquiry:
             return
         yield from self.of_links(self.warnings(LOST_PEER), True)
         if not own_devices:
-            # A warning that a host has outlived is no cause.
-            yield from self.of_some_hosts(
-                [each for each in others if each.host in {f.host for f in own_failures}], False
-            )
+            yield from self.of_some_hosts(others, False)
             yield from self.of_some_hosts(own_failures, False)
-        for complaint in own_devices[:1] or (others[-1:] if own_failures else []) or own_failures[:1]:
+        for complaint in own_devices[:1] or others[:1] or own_failures[:1]:
             yield self.found(complaint, self.hosts if len(self.hosts) == 1 else set(), False)
         yield from self.by_launcher(CRASHED, "library-error", False)
         yield from self.of_links(failures, False)

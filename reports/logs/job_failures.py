@@ -43,7 +43,7 @@ TALK_OF_FAILURE = re.compile(
     r"|core dumped|unable to|cannot|can't|could not|couldn't|not found|no such|not enough|no route|no space"
     r"|denied|refused|unreachable|invalid|unrecognized|connection (?:reset|lost|closed)|broken pipe"
     r"|(?:exit(?:ed)?|return(?:ed)?)(?: with)?(?: exit)?(?: code| status)?[:= ]{1,3}[1-9]\d*)"
-    r"(?![\w/=-])(?![:= ]+(?:0|none)\b(?!\.))",
+    r"(?![\w/=-])(?!(?: [a-z]+)? ?[:=] ?(?:0|none)\b(?!\.))",
     re.IGNORECASE,
 )
 HARMLESS = re.compile(r"\b(?:INFO|DEBUG|WARN|(?i:warning))\b|couldn't chdir|TMPDIR|propagate RLIMIT")
@@ -96,6 +96,8 @@ class Listener:
                 self.fail(line, f"Open MPI has a message on line {line.number}")
             self.box.append(line.text)
         elif line.is_comment or HARMLESS.search(line.whole) or _gist(line) in self.heard_at_first:
+            return
+        elif line.text.startswith(("+ ", "++ ", "$ ")):  # a command's words are no message
             return
         elif word := TALK_OF_FAILURE.search(line.whole):
             self.fail(line, f"line {line.number} says '{word[0]}'")

@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
+from itertools import islice
 from pathlib import Path
 
 from ..records import LoggedDevice
@@ -36,7 +38,7 @@ HEADER = re.compile(r"(?:size count|bytes N) type .*algbw busbw")
 OUT_OF_BOUNDS = re.compile(r"Out of bounds values ?: ?(\d+) ?(\w*)")
 AVERAGE = re.compile(rf"Avg bus bandwidth ?: ?({NUMBER}) ?(\w*)")
 LIBRARY = re.compile(r"([NR]CCL) version (?:: )?(\d+\.\d+\.\d+)")
-RANK_SOURCE = re.compile(r"[\[ ]*(?:[^,]*,)?\d+[\]:]*")  # as opposed to a host's name
+RANK_SOURCE = re.compile(r"[\[ ]*(?:[^,]*,|rank)?(\d{1,9})[\]:]*")  # as opposed to a host's name
 FAILURE = re.compile(r"Test (?:NCCL failure|CUDA failure|timeout|failure) ?.*|Invalid number of GPUs.*")
 HOST_OF_FAILURE = re.compile(r"(?:^| )([A-Za-z][^ ]{0,200}: )Test ")
 # What follows the host's name in a message of NCCL or of nccl-tests.
@@ -291,33 +293,36 @@ class Reader:
         return self
 
 
-def _side_by_side(runs: list[OpenSweep]) -> list[list[OpenSweep]]:
-    """Runs that overlap in the file, or that follow each other as several ranks of one launch."""
-    groups: list[list[OpenSweep]] = []
-    end, sources = 0, set[str]()
+def _rank_of(source: str) -> int | None:
+    match = RANK_SOURCE.fullmatch(source)
+    return int(match[1]) if match else None
+
+
+def _side_by_side(runs: list[OpenSweep]) -> Iterator[list[OpenSweep]]:
+    """Runs that overlap in the file, or that follow each other as the ranks of one launch."""
+    group: list[OpenSweep] = []
+    end, ranks = 0, set[int | None]()
+    has_rank_0 = any(_rank_of(run.source) == 0 for run in runs)  # else the numbers are something else
     for run in runs:
-        is_another_rank = run.source not in sources and all(
-            RANK_SOURCE.fullmatch(source) for source in (run.source, next(iter(sources), ""))
-        )
-        if run.sweep.line > end and not is_another_rank:
-            groups.append([])
-            sources = set()
-        groups[-1].append(run)
-        sources.add(run.source)
+        rank, launch = _rank_of(run.source), group[0].launch if group else None
+        is_another_rank = has_rank_0 and rank not in ranks and None not in (rank, *islice(ranks, 1))
+        is_alone = not run.launch and len(run.sweep.devices) == run.gpus_of_a_process
+        is_launched = launch and is_alone and len(group) < (launch.ranks or 0)
+        if run.sweep.line > end and not is_another_rank and not is_launched:
+            yield group
+            group, ranks = [], set()
+        group.append(run)
+        ranks.add(rank)
         end = max(end, run.sweep.last_line)
-    return groups
+    yield group
 
 
 def _mark_copies(runs: list[OpenSweep]) -> None:
     """Each copy is one process that takes itself for the whole job."""
-    started = [run for run in runs if run.sweep.settings and len(run.sweep.hosts) <= 1]
-    for group in _side_by_side(started):
-        first = group[0]
-        launched = first.launch.ranks if first.launch else None
-        is_alone = len(first.sweep.devices) == first.gpus_of_a_process
+    for group in _side_by_side([run for run in runs if run.sweep.settings and len(run.sweep.hosts) <= 1]):
         for run in group:
-            run.sweep.copies = max(len(group), launched if launched and is_alone else 1)
-            run.sweep.copies_may_be_meant = bool(run.source) and not RANK_SOURCE.fullmatch(run.source)
+            run.sweep.copies = len(group)
+            run.sweep.copies_may_be_meant = bool(run.source) and _rank_of(run.source) is None
 
 
 def read(path: Path, text: str) -> list[Sweep]:
