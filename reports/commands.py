@@ -1,8 +1,10 @@
 """What each command does. Pages are imported late, so that the rest needs only the standard library."""
 
+import gc
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from . import markdown
@@ -89,6 +91,17 @@ def _sweep_lines(sweeps: Sequence[SweepSummary]) -> list[str]:
     return lines + [f"and {len(sweeps) - MOST_LINES:,} more runs"] * (len(sweeps) > MOST_LINES)
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Results hold no cycles, and the collector's passes over them would cost more the more there are."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_collecting()
 def import_files(arguments: Namespace) -> ExitCode:
     for path in arguments.files:  # refused first, since the output may then have been meant as another input
         if is_of_kind(path, Kind.RESULTS):

@@ -84,7 +84,10 @@ def curves_of(run: Run) -> list[Curve]:
     curves = []
     for (variant, ranks, sweep), points in groups.items():
         name = variant.name + f", {ranks} ranks" * (len(rank_counts[variant]) > 1)
-        name += f", run {sweep + 1}" if len(sweeps[variant, ranks]) > 1 and sweep is not None else ""
+        if len(sweeps[variant, ranks]) > 1 and sweep is not None:
+            hosts = [host for summary in run.facts.sweeps[sweep : sweep + 1] for host in summary.hosts]
+            is_part = 0 < len(hosts) < min(3, len(run.facts.hosts))
+            name += f", run {sweep + 1}" + f" on {' and '.join(hosts)}" * is_part
         points.sort(key=lambda point: point.bytes)
         curves.append(Curve(variant, ranks, name, points, fits.get((variant, ranks))))
     return curves

@@ -24,7 +24,7 @@ def read(path: Path, text: str) -> list[Sweep]:
     sweeps: list[Sweep] = []
     table = payload = algbw = None
     gpu = ""
-    for line in clean_lines(text) if "bandwidth of all_reduce" in text else ():
+    for line in clean_lines(text) if "trials" in text else ():
         if device := GPU.search(line.whole):
             gpu = device[1]
         elif title := TITLE.match(line.text):

@@ -242,7 +242,8 @@ def _conclude(facts: RunFacts, sweeps: list[Sweep], results: list[Result], blame
     if code == ExitCode.BAD_USAGE:
         facts.error = "nothing was run"
     elif code == ExitCode.BROKEN and not facts.completed and not any(sweep.failure for sweep in sweeps):
-        facts.verdict = "incomplete"  # it was only cut off
+        is_only_cut_off = ExitCode.BROKEN not in map(exit_code_of_blame, blames)
+        facts.verdict = "incomplete" if is_only_cut_off else facts.verdict
 
 
 def _devices(sweeps: list[Sweep]) -> list[LoggedDevice]:

@@ -19,7 +19,7 @@ def read(path: Path, text: str) -> list[Sweep]:
     sweeps: list[Sweep] = []
     table = None
     maxsize, to_bytes, is_scan = USUAL_MAXSIZE, 1 / 8, False
-    for line in clean_lines(text) if "Performance of " in text else ():
+    for line in clean_lines(text) if "Performance" in text else ():
         if flag := re.search(r"--maxsize(?:[ =]|', ')(\d{1,2})", line.whole):
             maxsize = int(flag[1])
         elif title := TITLE.match(line.text):

@@ -54,7 +54,7 @@ def read(path: Path, text: str) -> list[Sweep]:
     sweep = table = None
     versions: dict[str, str] = {}
     dtypes = {False: "int8", True: "fp32"}  # by whether it reduces
-    is_imb = "MPI Benchmark" in text or "#repetitions" in text
+    is_imb = "Benchmark" in text and ("Intel" in text or "repetitions" in text)
     for line in clean_lines(text) if is_imb else ():
         if banner := BANNER.match(line.text):
             versions, table = {"imb": banner[1]}, None

@@ -21,7 +21,7 @@ JOB_FAILURE = re.compile(
     r"|slurmstepd.{0,40}: error: .*?(?:CANCELLED|DUE TO|(?i:oom.kill|being killed)|execve).*"
     r"|\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED.*"
     r"|PBS: job killed.*|TERM_(?:RUNLIMIT|MEMLIMIT|OWNER|ADMIN)\b.*"
-    r"|(?:mpirun|mpiexec|prterun|ORTE|PRTE) (?:noticed|detected|has exited|has lost|was unable|could not).*"
+    r"|(?:mpirun|mpiexec|prterun|ORTE|PRTE) (?:noticed|(?:has )?detected|has exited|has lost|was unable|could not).*"
     r"|(?:ORTE|PRTE) daemon has.*|Remote daemon ?:.*|There are not enough slots.*"
     r"|\[(?:mpiexec@|proxy:).*(?:error|unable)"
     r"|The user-provided time limit.*|Primary job terminated.*"
@@ -48,14 +48,16 @@ TALK_OF_FAILURE = re.compile(
 )
 HARMLESS = re.compile(r"\b(?:INFO|DEBUG|WARN|(?i:warning))\b|couldn't chdir|TMPDIR|propagate RLIMIT")
 LAUNCHER_SPEAKS = re.compile(rf"(?:^| |\[)({LAUNCHER}|ssh|salloc|usage|Usage)[:@]")
+NAMES_A_JOB = re.compile(rf"(?<![\w.-])(?:{PROGRAM}|srun|mpirun|mpiexec|prterun)(?![\w./-])")
 LOOKS_BACK = re.compile(r"(?i)done|finish|complet|success|timed|exit|ended|was")  # before a command
 BOX = "-" * 74  # around a message of Open MPI's
 ONLY_A_ROW = re.compile(r"[\d .]+[a-z\d ]{0,20}[-\d .eNA/+]*")
+ONLY_INFO = re.compile(r"[\w.-]+:\d+:\d+ \[\d+\] NCCL INFO (?!.*(?:rror|\^C|ill|ault))")  # to save time
 MOST_LAUNCHER_LINES = 200
 
 
 def _gist(line: Line) -> str:
-    return re.sub(r"\d+", "", line.text)
+    return re.sub(r"\d+", "", line.whole)
 
 
 class Listener:
@@ -65,6 +67,7 @@ class Listener:
         self.started = 0
         self.hosts: set[str] = set(sweeps[0].hosts if sweeps else ())
         self.heard_at_first: set[str] = set()
+        self.talk = ""  # of failure, since the last launch
         self.box: list[str] | None = None
         self.launched: tuple[Line, str] | None = None  # and no run has followed yet
 
@@ -78,9 +81,27 @@ class Listener:
                 sweep.launcher_lines.append(cause)
 
     def end_launch(self) -> None:
-        if self.launched:
+        if self.launched and self.started:
             line, program = self.launched
             self.fail(line, f"line {line.number} starts {program}, which printed nothing")
+
+    def is_harmless(self, line: Line) -> bool:
+        is_message = not line.is_comment and not line.text.startswith(("+ ", "++ ", "$ "))
+        return not is_message or bool(HARMLESS.search(line.whole)) or _gist(line) in self.heard_at_first
+
+    def read_before_first(self, line: Line) -> None:
+        """Talk of failure counts if it is about a benchmark or a launcher, or if another launch follows."""
+        word = None if self.is_harmless(line) else TALK_OF_FAILURE.search(line.whole)
+        launch = launch_in(line)
+        if launch and launch.flags and not word:
+            if self.launched and self.talk:
+                self.fail(line, self.talk)
+            self.launched, self.talk = (line, launch.program), ""
+        elif word and "echo " not in line.text:
+            self.talk = f"line {line.number} says '{word[0]}'"
+            if NAMES_A_JOB.search(line.whole) and not (launch and launch.flags) and self.sweeps:
+                self.fail(line, self.talk)
+        self.heard_at_first.add(_gist(line))
 
     def read_outside(self, line: Line) -> None:
         is_last = self.started == len(self.sweeps)
@@ -95,9 +116,7 @@ class Listener:
             if is_last and not self.box and not HARMLESS.search(line.whole):
                 self.fail(line, f"Open MPI has a message on line {line.number}")
             self.box.append(line.text)
-        elif line.is_comment or HARMLESS.search(line.whole) or _gist(line) in self.heard_at_first:
-            return
-        elif line.text.startswith(("+ ", "++ ", "$ ")):  # a command's words are no message
+        elif self.is_harmless(line):
             return
         elif word := TALK_OF_FAILURE.search(line.whole):
             self.fail(line, f"line {line.number} says '{word[0]}'")
@@ -120,12 +139,14 @@ class Listener:
             return
         if "NCCL " in line.whole or ": Test " in line.whole:
             self.read_of_nccl(line, sweep)
+            if ONLY_INFO.match(line.text):
+                return
         if failure := JOB_FAILURE.search(line.whole) or JOB_FAILURE.match(line.text):
             self.fail(line, failure[0].replace("\x03", "^C"))
         elif error := SLURM_ERROR.search(line.whole):
             sweep.slurm_error = sweep.slurm_error or error[0]
         elif not started:
-            self.heard_at_first.add(_gist(line))
+            self.read_before_first(line)
         elif line.number > sweep.last_line:
             self.read_outside(line)
 

@@ -1,7 +1,7 @@
 """Finds the runs of nccl-tests in a log, among whatever else was written there."""
 
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
@@ -47,7 +47,6 @@ CELL_BEFORE_HOST = re.compile(rf"({NUMBER}|N/A|{'|'.join(OPERATIONS)})\.?[A-Za-z
 
 BURIED_ROW = re.compile(rf"(?<![\w.]){ROW_START.pattern}(?= (?:[a-z]+ )?-?\d)")
 PART_OF_A_ROW = re.compile(r"^\d{1,19}(?: \d{1,19}\b|$)|(?<![\w.])[\d.]+ \d+\.\d\d \d+\.\d\d (?:\d|N/A)")
-MOST_COPIES = 256  # that are told apart without a source
 
 
 class Part(IntEnum):
@@ -100,7 +99,7 @@ class Reader:
         self.launch: Launch | None = None
         self.only_in_place = False
         self.deals_out = deals_out
-        self.waiting: deque[OpenSweep] = deque()  # for their closing lines, if lines are dealt out
+        self.turns: Counter[tuple[Part, object]] = Counter()
         self.since_start: Counter[tuple[str, Part]] = Counter()
         self.unclosed: Counter[str] = Counter()
         self.is_mixed = False
@@ -114,7 +113,6 @@ class Reader:
         run = OpenSweep(sweep, part, line.source, launch=self.launch)
         self.launch = None
         self.runs.append(run)
-        self.waiting.append(run)
         self.by_source[line.source] = run
         return run
 
@@ -129,11 +127,13 @@ class Reader:
             self.is_mixed |= self.since_start[line.source, part] > 1 and self.unclosed[line.source] > 1
 
     def next_in_turn(self, part: Part, entry: object) -> OpenSweep | None:
-        while self.waiting and self.waiting[0].part == Part.AVERAGE:
-            self.waiting.popleft()
-        if len(self.waiting) > MOST_COPIES:
-            self.waiting.popleft()
-        return next((run for run in self.waiting if run.takes(part, entry)), None)
+        """The oldest run that lacks such a line. One that is passed over never will again."""
+        for key in (part, "any"), (part, entry):
+            turn = max(self.turns[key], self.turns[part, "any"])
+            while turn < len(self.runs) and not self.runs[turn].takes(*key):
+                turn += 1
+            self.turns[key] = turn
+        return self.runs[turn] if turn < len(self.runs) else None
 
     def count_entry(self) -> None:
         self.rows += 1

@@ -7,14 +7,14 @@ from pathlib import Path
 from ..records import LoggedDevice
 from .lines import Line, clean_lines
 from .sweep import Sweep
-from .tables import FIGURE, STARTS_AS_ROW
+from .tables import ANY_TITLE, FIGURE, STARTS_AS_ROW
 
 RUNNING = re.compile(r"Running (\w+_(?:ce|sm|copy|tma))\.")
 DEVICE = re.compile(r"(?:Process (\d{1,6}) \((\S+)\): d|D)evice (\d{1,6}): (.+?)(?: \(([\da-fA-F:.]+)\))?$")
 HEADING = re.compile(r"GPU\(column\).*\((?:GB/s|ns)\)")
 ROW = re.compile(rf"\d{{1,6}}(?: (?:{FIGURE}|N/A))+$")
 SUM = re.compile(r"(?:SUM|&&&& PERF) (\w+) \d")
-CLOSING_NOTE = "The reported results may not reflect"
+CLOSING_NOTE = re.compile(r"reported\s+results\s+may")
 FIRST_OF_ALL = [
     "host_to_device_memcpy_ce",
     "device_to_host_memcpy_ce",
@@ -28,6 +28,7 @@ class Test:
     devices: dict[int, LoggedDevice]
     heading: str = ""
     width: int = 0
+    is_closed: bool = False  # by another tool
     rows: list[list[float | None]] = field(default_factory=list)
 
     @property
@@ -98,10 +99,12 @@ def read(path: Path, text: str) -> list[Sweep]:
         elif match := DEVICE.match(line.text):
             device = _device(match, path)
             devices[device.rank] = device
-        elif tests:
+        elif tests and ANY_TITLE.match(line.text):
+            tests[-1].is_closed = True
+        elif tests and not tests[-1].is_closed:
             tests[-1].read(line)
     sweeps = [test.close() for test in tests]
-    if [sweep.collective for sweep in sweeps[:3]] == FIRST_OF_ALL and CLOSING_NOTE not in text:
+    if [sweep.collective for sweep in sweeps[:3]] == FIRST_OF_ALL and not CLOSING_NOTE.search(text):
         sweeps[-1].finished = False  # a run of all tests may have died between two
     kept = [s for s in sweeps if s.matrix_gbs or s.host_to_device_gbs or s.damaged_lines or not s.completed]
     if left_out := len(sweeps) - len(kept):

@@ -73,7 +73,7 @@ class Reader:
 
 def read(path: Path, text: str) -> list[Sweep]:
     reader = Reader(path)
-    for line in clean_lines(text) if re.search("(?:BW|Latency) Test", text) else ():
+    for line in clean_lines(text) if re.search(r"(?:BW|Latency)\s+Test", text) else ():
         if title := TITLE.match(line.text):
             reader.start(line, title)
         elif reader.sweeps:

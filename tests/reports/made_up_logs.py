@@ -34,6 +34,8 @@ class NcclRun:
     sizes: tuple = tuple(SIZES)
     time_us: object = microseconds
     bad_check: str = ""  # the last row's first check
+    hosts: tuple = ()  # else each has four ranks
+    gpu: str = "Test GPU 80GB"
 
     def size_and_count(self, size):
         if self.collective not in IN_PARTS:
@@ -87,7 +89,7 @@ class NcclRun:
         return pieces + ["  2026-03-04 05:06:07"] * self.timestamps
 
     def host(self, rank):
-        return f"gpu-{rank // 4 + 1}"
+        return self.hosts[rank * len(self.hosts) // self.ranks] if self.hosts else f"gpu-{rank // 4 + 1}"
 
     def preamble(self):
         lines = []
@@ -103,8 +105,9 @@ class NcclRun:
         group = " Group  0" * (self.layout == "current")
         for rank in range(self.ranks):
             pid = f" Pid {700 + rank:6}" * (self.layout != "milliseconds")
-            place = f"on {self.host(rank):>10} device {rank % 4:2} [0x{rank % 4 + 16:x}]"
-            lines.append(f"#  Rank {rank:2}{group}{pid} {place} Test GPU 80GB")
+            index = rank % (self.ranks // len(self.hosts) if self.hosts else 4)
+            place = f"on {self.host(rank):>10} device {index:2} [0x{index + 16:x}]"
+            lines.append(f"#  Rank {rank:2}{group}{pid} {place} {self.gpu}")
         check = {"current": "#wrong", "error column": "error", "milliseconds": "res"}[self.layout]
         block = ["cputime" if self.cpu_time else "time", "algbw", "busbw", check]
         block += ["i_min", "i_max", "i_p99", "i_cv%"] * self.per_iteration
@@ -161,6 +164,17 @@ class NcclRun:
             "errors": [""],
         }
         return json.dumps(document)
+
+
+def nvbandwidth_log(rate, gpus=8, name="NVIDIA H100 80GB HBM3", test="device_to_device_memcpy_read_ce"):
+    """`rate` gives a row's and a column's GB/s, or None."""
+    lines = ["nvbandwidth Version: v0.7", *(f"Device {n}: {name} (00000000:1{n}:00)" for n in range(gpus))]
+    lines += ["", f"Running {test}.", "memcpy CE GPU(row) -> GPU(column) bandwidth (GB/s)"]
+    lines.append("  " + "".join(f"{column:10}" for column in range(gpus)))
+    cells = [[None if row == column else rate(row, column) for column in range(gpus)] for row in range(gpus)]
+    for row, rates in enumerate(cells):
+        lines.append(f"{row:2}" + "".join("       N/A" if gbs is None else f"{gbs:10.2f}" for gbs in rates))
+    return "\n".join([*lines, "", f"SUM {test} {sum(gbs or 0 for rates in cells for gbs in rates):.2f}", ""])
 
 
 def osu_log(test="Allreduce", columns="Avg Latency(us)", cells=("",), command="", library="MPI"):

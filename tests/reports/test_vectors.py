@@ -8,6 +8,8 @@ from made_up_results import document, verify
 from support import ROOT, tool  # noqa: F401
 
 from reports import quantities
+from reports.diagnosis.healthy_rates import least_busbw
+from reports.hardware import Spreading, preset
 from reports.logs.collectives import NCCL_COLLECTIVES
 from reports.results import ExitCode, exit_code_of
 
@@ -37,6 +39,15 @@ def test_bus_factors():
     assert expected.keys() == NCCL_COLLECTIVES.keys()
     for name, by_ranks in expected.items():
         assert {ranks: NCCL_COLLECTIVES[name].bus_factor(int(ranks)) for ranks in by_ranks} == by_ranks, name
+
+
+def test_healthy_rates():
+    for case in vectors("healthy_rates")["cases"]:
+        name, ranks, size = case["collective"], case["ranks"], case["mebibytes"] << 20
+        group = Spreading(ranks, case["nodes"], ranks // case["nodes"])
+        bus_bytes = size * NCCL_COLLECTIVES[name].bus_factor(ranks)
+        least = least_busbw(preset(case["hardware"]), group, name, size, bus_bytes, case["published"])
+        assert (least and least.gbs) == pytest.approx(case["least_gbs"], rel=1e-4), case
 
 
 @pytest.mark.parametrize("run", vectors("verdicts")["runs"], ids=lambda r: f"{r['ending']} {r['statuses']}")
