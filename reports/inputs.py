@@ -98,7 +98,7 @@ def _read(path: Path) -> Run | list[Sweep]:
     if not STARTS_AS_JSON.match(text):
         if sweeps := _read_log(path, text):
             return sweeps
-        problem = "is not a shardbench result file, and holds no output of nccl-tests, OSU or the like"
+        problem = "is not a shardbench result file, and holds no output of nccl-tests or OSU, or of the like"
         raise NoRun.of_text(f"{path} {problem}", text)
     try:
         document = _parse_json(path, text)
