@@ -146,7 +146,7 @@ def overview_of(run: Run) -> Overview:
     if (
         run.verdict == "error"
         and run.facts.completed
-        and not run.facts.error
+        and not (run.facts.error or run.facts.sweeps)
         and not run.with_status("error")
     ):
         words = "The hardware reports errors."

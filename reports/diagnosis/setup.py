@@ -71,7 +71,7 @@ def shared_devices(sweep: Sweep) -> Iterator[Blame]:
 def independent_copies(sweeps: list[Sweep]) -> Iterator[Blame]:
     """One finding for each file."""
     for sweep in {each.path: each for each in reversed(sweeps) if each.copies > 1}.values():
-        size = "one rank" if sweep.ranks == 1 else "one host"
+        size = "only one rank" if sweep.ranks == 1 else "one host"
         lost = "no link was measured" if sweep.ranks == 1 else "the network was not measured"
         message = (
             f"in {sweep.path.name}, {counted(sweep.copies, 'job')} of {size} ran side by side, so {lost}"

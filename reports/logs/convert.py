@@ -170,7 +170,7 @@ def _notes(sweep: Sweep, average: float | None) -> list[str]:
         notes.append(f"Slurm complained: {sweep.slurm_error.rstrip('.')}")
     if sweep.rows and sweep.ranks is None:
         notes.append("the log does not say how many ranks ran; give --ranks")
-    if sweep.rows and sweep.ranks == 1:
+    if sweep.rows and sweep.ranks == sweep.copies == 1:
         notes.append("only one rank ran, so no link was measured")
     if sweep.rows and sweep.is_of_nccl_tests and not (sweep.columns or sweep.settings):
         notes.append("the start of this run is missing from the log")

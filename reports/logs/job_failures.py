@@ -16,7 +16,7 @@ SIGNAL = r"(?:Killed|Terminated|Aborted|Hangup|Bus error|Illegal instruction|Flo
 # A shell repeats the command after the signal's name. That may hold secrets, so the match ends before it.
 JOB_FAILURE = re.compile(
     rf"(?:^|line \d+: \d+ |\[\d+\][+-]? ){SIGNAL}|Segmentation fault"
-    r"|\^C|\x03|KeyboardInterrupt"
+    r"|\^C|^\x03|\x03$|KeyboardInterrupt"
     r"|(?:srun|sbatch|salloc): (?:error: |fatal: |interrupt|Job step aborted|Force Terminated).*"
     r"|slurmstepd.{0,40}: error: .*?(?:CANCELLED|DUE TO|(?i:oom.kill|being killed)|execve).*"
     r"|\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED.*"

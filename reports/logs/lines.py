@@ -16,9 +16,9 @@ SYSLOG = rf"(?:[A-Z][a-z]{{2}} \d\d? )?{ISO_TIME} [\w.-]{{1,200}} [\w./@-]{{1,20
 KUBERNETES = rf"{ISO_TIME} std(?:out|err) [FP]"
 LEVEL = r"(?:DEBUG|INFO|WARNING|ERROR)"
 LOGGER = r"[\w.:]{1,200}"
-PYTHON_LOGGING = rf"{ISO_TIME}(?: [-|])?(?: {LOGGER} [-|])? {LEVEL}(?: [-|] {LOGGER}(?= [-|]))?(?: [-|])?"
+PYTHON_LOGGING = rf"{ISO_TIME}(?: [-|])?(?: {LOGGER} [-|])? {LEVEL}(?: [-|] {LOGGER}(?= [-|] ))?(?: [-|])?"
 STAMP = re.compile(
-    rf"\s*(?:(?:{KUBERNETES}|{PYTHON_LOGGING}|{SYSLOG}|\[?{ISO_TIME}\]?|{DATE}):?(?=\s|$)|{LEVEL}:[\w.]+:)"
+    rf"\s*(?:(?:{KUBERNETES}|{PYTHON_LOGGING}|{SYSLOG}|\[?{ISO_TIME}\]?|{DATE}):?(?=\s|$)|{LEVEL}:[\w.]+:|>+)"
 )
 # srun's "0:", pdsh's "node1:", MPICH's "[0]", torchrun's "[rank0]:", Ray's "(worker pid=1)", compose's "a |"
 SOURCE = re.compile(

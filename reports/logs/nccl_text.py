@@ -23,16 +23,16 @@ OWN_TABLE = re.compile(r"shardbench (\S+), in the format of nccl-tests \(([^()]*
 PROGRAM = re.compile(r"Collective test (starting|concluded): (\S+)")
 GPUS_OF_A_PROCESS = re.compile(r"nThread (\d{1,9}) nGpus (\d{1,9})")
 SETTINGS = {
-    "warmup": r"warmup iters: (\d+)",
-    "iters": r"(?<!warmup )(?<!agg )iters: (\d+)",
-    "agg_iters": r"agg iters: (\d+)",
-    "validation": r"validation: (\d+)",
-    "graph": r"graph: (\d+)",
+    "warmup": r"warmup iters: (\d{1,19})",
+    "iters": r"(?<!warmup )(?<!agg )iters: (\d{1,19})",
+    "agg_iters": r"agg iters: (\d{1,19})",
+    "validation": r"validation: (\d{1,19})",
+    "graph": r"graph: (\d{1,19})",
 }
 DEVICE = re.compile(
-    r"(?:Rank (?P<rank>\d{1,9})(?: Group (?P<group>-?\d+))?(?: Pid \d+)?"
+    r"(?:Rank (?P<rank>\d{1,9})(?: Group (?P<group>-?\d{1,9}))?(?: Pid \d+)?"
     r"(?: on (?P<host>.+?))? (?:uses )?device"
-    r"|Device (?P<old_rank>\d{1,9}) ->) (?P<index>\d+) \[(?P<pci>[^\]]*)\] ?(?P<name>.*)"
+    r"|Device (?P<old_rank>\d{1,9}) ->) (?P<index>\d{1,9}) \[(?P<pci>[^\]]*)\] ?(?P<name>.*)"
 )
 HEADER = re.compile(r"(?:size count|bytes N) type .*algbw busbw")
 OUT_OF_BOUNDS = re.compile(r"Out of bounds values ?: ?(\d+) ?(\w*)")
@@ -317,12 +317,17 @@ def _side_by_side(runs: list[OpenSweep]) -> Iterator[list[OpenSweep]]:
     yield group
 
 
-def _mark_copies(runs: list[OpenSweep]) -> None:
+def _mark_copies(runs: list[OpenSweep], were_mixed: bool) -> None:
     """Each copy is one process that takes itself for the whole job."""
-    for group in _side_by_side([run for run in runs if run.sweep.settings and len(run.sweep.hosts) <= 1]):
+    started = [run for run in runs if run.sweep.settings and (were_mixed or len(run.sweep.hosts) <= 1)]
+    for group in _side_by_side(started):
+        are_copies = all(len(run.sweep.hosts) <= 1 for run in group)
+        by_host = len({run.source for run in group if _rank_of(run.source) is None}) == len(group)
         for run in group:
-            run.sweep.copies = len(group)
-            run.sweep.copies_may_be_meant = bool(run.source) and _rank_of(run.source) is None
+            if are_copies:
+                run.sweep.copies, run.sweep.copies_may_be_meant = len(group), by_host
+            elif len(group) > 1:
+                run.sweep.failure = run.sweep.failure or "its lines are mixed with those of another run"
 
 
 def read(path: Path, text: str) -> list[Sweep]:
@@ -331,5 +336,5 @@ def read(path: Path, text: str) -> list[Sweep]:
     reader = Reader(path).read(text)
     if reader.is_mixed:
         reader = Reader(path, deals_out=True).read(text)
-    _mark_copies(reader.runs)
+    _mark_copies(reader.runs, reader.deals_out)
     return [run.sweep for run in reader.runs]

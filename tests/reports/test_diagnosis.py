@@ -43,7 +43,7 @@ QUOTES = {
     "completion-error.log": "vendor err 129",
     "dip.log": "dips at 64 MiB, 128 MiB, in both placements",
     "copies-of-one-host.log": "2 jobs of one host",
-    "copies-of-one-rank.log": "4 jobs of one rank",
+    "copies-of-one-rank.log": "4 jobs of only one rank",
 }
 
 
@@ -226,12 +226,17 @@ def test_slow_transports_are_only_noted_on_hardware_without_better(tmp_path):
 
 def test_copies_are_recognised_however_their_lines_mix(tmp_path):
     draw = random.Random(1)
-    copies = [NcclRun(ranks=1, hosts=(host,), named=host != "c").text() for host in "ab"]
+    copies = [NcclRun(ranks=1, hosts=(host,)).text() for host in "ab"]
     for _ in range(30):
         left = [text.splitlines(True) for text in copies]
         turns = draw.sample([0, 1] * len(left[0]), 2 * len(left[0]))
         run = run_of(tmp_path, "".join(left[turn].pop(0) for turn in turns))
-        assert alarms(run) == [("independent-copies",)] and "2 jobs of one rank" in run.blames[0].message
+        assert alarms(run) == [("independent-copies",)] and "2 jobs of only one rank" in run.blames[0].message
+
+    same_label = re.sub("(?m)^", "launcher-1 | ", text_of("copies-of-one-host"))
+    jobs = zip(*(NcclRun(hosts=hosts).text().splitlines(True) for hosts in ("ab", "cd")), strict=True)
+    for text in (same_label, "".join(map("".join, jobs))):
+        assert run_of(tmp_path, text).verdict == "error"
 
     def labelled(*labels):
         return "".join(re.sub("(?m)^(?=.)", label, text) for label, text in zip(labels, copies, strict=True))

@@ -121,6 +121,7 @@ MISHAPS = {
     ),
     "srun labels": lambda run: prefixed(" 0: ", run.text(" 0: ")),
     "MPICH labels": lambda run: prefixed("[0] ", run.text()),
+    "quoted pdsh": lambda run: prefixed("> gpu-1: ", run.text()),
     "pdsh": lambda run: prefixed("gpu-1: ", run.text()),
     "kubectl": lambda run: prefixed("[pod/launcher-x1/main] 2026-03-04T05:06:07.123456Z ", run.text()),
     "compose": lambda run: prefixed("launcher-1  | ", run.text()),
@@ -169,7 +170,7 @@ def test_separate_copies_are_told_apart_and_named(tool):
     lines = NcclRun(ranks=1).text().splitlines()
     document = imported(tool, "".join(f"[1,{copy}]<stdout>:{line}\n" for line in lines for copy in range(2)))
     assert [sweep["rows"] for sweep in document["run"]["sweeps"]] == [len(SIZES)] * 2
-    assert "2 jobs of one rank ran side by side" in tool.out
+    assert "2 jobs of only one rank ran side by side" in tool.out
 
 
 @pytest.mark.parametrize(
