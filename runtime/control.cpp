@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <cstring>
 #include <numeric>
 #include <optional>
 
@@ -47,6 +48,64 @@ void transfer(std::string& bytes, int peer, MPI_Comm comm, const Post& post) {
     check_mpi(post(bytes.data() + first, count, MPI_CHAR, peer, 0, comm, &request), "a control message");
     await(request);
   }
+}
+
+// Gathers and broadcasts take a tree, so that no rank talks to more than a few. A rank's subtree is the run
+// of ranks that follows it.
+struct TreePlace {
+  struct Child {
+    int rank = 0;
+    size_t members = 0;  // of its subtree
+  };
+
+  std::optional<int> parent;
+  std::vector<Child> children;
+};
+
+TreePlace place_in_tree(int rank, std::span<const int> ranks) {
+  constexpr size_t kMostChildren = 8;
+  TreePlace place;
+  auto own = static_cast<size_t>(std::ranges::find(ranks, rank) - ranks.begin());
+  for (;;) {
+    const std::span<const int> below = ranks.subspan(1);
+    const size_t each = (below.size() + kMostChildren - 1) / kMostChildren;
+    const auto subtree = [&](size_t first) {
+      return below.subspan(first, std::min(each, below.size() - first));
+    };
+    if (own == 0) {
+      for (size_t first = 0; first < below.size(); first += each)
+        place.children.push_back({below[first], subtree(first).size()});
+      return place;
+    }
+    place.parent = ranks.front();
+    ranks = subtree((own - 1) / each * each);
+    own = (own - 1) % each;
+  }
+}
+
+// Several ranks' bytes as one message: each is followed by its length.
+std::string join_parts(std::vector<std::string> parts) {
+  std::string joined;
+  for (std::string& part : parts) {
+    const size_t length = part.size();
+    joined.empty() ? joined = std::move(part) : joined += part;
+    joined.append(reinterpret_cast<const char*>(&length), sizeof length);
+  }
+  return joined;
+}
+
+void split_parts(std::string joined, std::span<std::string> parts) {
+  for (size_t i = parts.size(); i-- > 0;) {
+    size_t length = 0;
+    ensure(joined.size() >= sizeof length, "a control message is too short");
+    std::memcpy(&length, joined.data() + joined.size() - sizeof length, sizeof length);
+    joined.resize(joined.size() - sizeof length);
+    ensure(joined.size() >= length, "a control message is too short");
+    if (i == 0) break;
+    parts[i] = joined.substr(joined.size() - length);
+    joined.resize(joined.size() - length);
+  }
+  parts.front() = std::move(joined);
 }
 
 // Tells the watchdog that the rank waits for others, for as long as it lives.
@@ -153,26 +212,27 @@ std::vector<int64_t> Control::sum(const std::string& label, std::vector<int64_t>
 std::vector<std::string> Control::gather(const std::string& label, std::string bytes,
                                          const std::vector<int>& ranks) {
   const Waiting waiting(progress_, label);
-  if (rank_ != ranks.front()) {
-    transfer(bytes, ranks.front(), channel_->comm, MPI_Isend);
-    return {};
-  }
-  std::vector<std::string> gathered(ranks.size());
-  gathered.front() = std::move(bytes);
-  for (size_t i = 1; i < ranks.size(); ++i) {
-    transfer(gathered[i], ranks[i], channel_->comm, MPI_Irecv);
+  const TreePlace place = place_in_tree(rank_, ranks);
+  std::vector<std::string> gathered;
+  gathered.push_back(std::move(bytes));
+  for (const auto& [child, members] : place.children) {
+    std::string joined;
+    transfer(joined, child, channel_->comm, MPI_Irecv);
+    gathered.resize(gathered.size() + members);
+    split_parts(std::move(joined), std::span(gathered).last(members));
     progress_.advance(label, true);
   }
-  return gathered;
+  if (!place.parent) return gathered;
+  std::string joined = join_parts(std::move(gathered));
+  transfer(joined, *place.parent, channel_->comm, MPI_Isend);
+  return {};
 }
 
 std::string Control::broadcast(const std::string& label, std::string bytes, const std::vector<int>& ranks) {
   const Waiting waiting(progress_, label);
-  if (rank_ != ranks.front()) {
-    transfer(bytes, ranks.front(), channel_->comm, MPI_Irecv);
-    return bytes;
-  }
-  for (const int peer : std::span(ranks).subspan(1)) transfer(bytes, peer, channel_->comm, MPI_Isend);
+  const TreePlace place = place_in_tree(rank_, ranks);
+  if (place.parent) transfer(bytes, *place.parent, channel_->comm, MPI_Irecv);
+  for (const TreePlace::Child& child : place.children) transfer(bytes, child.rank, channel_->comm, MPI_Isend);
   return bytes;
 }
 

@@ -6,7 +6,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 add_subdirectory(backend)
 
-shardbench_library(test_support SOURCES support/jobs.cpp PUBLIC shardbench_bench GTest::gmock)
+shardbench_library(simulated_cluster SOURCES support/simulated_cluster.cpp PUBLIC shardbench_bench)
+shardbench_library(test_support SOURCES support/jobs.cpp PUBLIC shardbench_bench simulated_cluster GTest::gmock)
 target_compile_options(test_support PUBLIC ${test_options})
 target_compile_definitions(test_support PUBLIC SHARDBENCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
@@ -50,6 +51,8 @@ add_library(threadless-ucx MODULE mocks/threadless_ucx.cpp)
 set_target_properties(threadless-ucx PROPERTIES OUTPUT_NAME ucp SUFFIX .so.0 LIBRARY_OUTPUT_DIRECTORY threadless-ucx)
 add_executable(harness-bench benchmarks/harness.cpp)
 target_link_libraries(harness-bench PRIVATE shardbench_bench shardbench_gpu)
+add_executable(scale-bench benchmarks/scale.cpp)
+target_link_libraries(scale-bench PRIVATE simulated_cluster shardbench_bench shardbench_gpu)
 
 file(GLOB cli_tests CONFIGURE_DEPENDS cli/test_*.py reports/test_*.py)
 foreach(file ${cli_tests})

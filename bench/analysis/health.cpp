@@ -7,6 +7,7 @@
 #include <functional>
 #include <set>
 
+#include "bench/cluster/nccl_log.h"
 #include "bench/results/text.h"
 #include "runtime/rank_names.h"
 
@@ -240,7 +241,7 @@ std::vector<Finding> judge_transports(const std::vector<RankDevice>& devices) {
   for (const RankDevice& device : devices) {
     if (std::ranges::any_of(device.ports, &PortHealth::active)) with_rdma.insert(device.host);
   }
-  const std::array<SlowTransport, 3> transports{
+  const std::array<SlowTransport, 4> transports{
       {{"socket-fallback", "NCCL takes TCP sockets",
         [](const RankDevice& device) { return has_transport(device, "NET/Socket"); },
         [&](const RankDevice& device) { return with_rdma.contains(device.host); }},
@@ -250,6 +251,9 @@ std::vector<Finding> judge_transports(const std::vector<RankDevice>& devices) {
                  !has_transport(device, "NET/", "/GDRDMA");
         },
         [](const RankDevice& device) { return device.nic && device.nic->path == kSamePcieSwitch; }},
+       {"nvls-off", "NCCL could not bind multicast memory, and reduces without the NVSwitch (NVLS)",
+        [](const RankDevice& device) { return has_transport(device, kFailedNvls); },
+        [](const RankDevice& /*device*/) { return true; }},
        {"p2p-off", "GPUs of one host talk through host memory, without GPUDirect P2P",
         [](const RankDevice& device) {
           return has_transport(device, "SHM") && !has_transport(device, "P2P");

@@ -21,7 +21,7 @@ bool wants_experts(const JobRequest& request) {
 
 ModelConfig default_model_for(const JobRequest& request, Purpose purpose) {
   if (purpose == Purpose::Verify) return load_model(wants_experts(request) ? "mini-mixtral" : "mini-llama");
-  const std::string size = purpose == Purpose::StepOnGpu ? "medium" : "small";
+  const std::string size = purpose == Purpose::StepOnGpu ? "medium" : request.is_brief ? "tiny" : "small";
   return load_model(wants_experts(request) ? size + "-moe" : size);
 }
 

@@ -68,6 +68,7 @@ void NcclReport::read(const std::string& line) {
   if (connects && !after(" via ").empty()) transports.insert(transport_name(after(" via ")));
   if (!after("INFO Using network ").empty()) network = after("INFO Using network ");
   if (!after(" nvls channels").empty() && after(" 0 nvls channels").empty()) transports.insert("NVLS");
+  if (!after("Proceeding without NVLS").empty()) transports.insert(kFailedNvls);
   if (line.ends_with(" p2p channels per peer"))
     std::istringstream(after(" p2p channels, ")) >> p2p_channels_per_peer;
   if (!after(" Bytes -> Algo ").empty()) algorithm = algorithm_name(after(" Bytes -> Algo "));

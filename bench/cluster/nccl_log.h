@@ -10,6 +10,9 @@
 
 namespace shardbench {
 
+// Among the transports, once NCCL has gone on without the NVLS that it wanted.
+constexpr const char* kFailedNvls = "NVLS/failed";
+
 // What the lines so far have said.
 struct NcclReport {
   // As NCCL names them, without channel and device numbers: "P2P/CUMEM", "SHM", "NET/IB/GDRDMA", "NVLS".

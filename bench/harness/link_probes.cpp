@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "bench/results/statistics.h"
 #include "kernels/random.h"
 #include "runtime/library.h"
@@ -52,31 +54,59 @@ RouteProbe::HostPair RouteProbe::hosts_of(const Direction& route) const {
 // A communicator holds one host or two. In a larger one NCCL gives each peer fewer channels, and those would
 // be measured in place of the link.
 void RouteProbe::connect(const std::vector<Direction>& routes) {
+  const auto crosses_rails = [&](const Direction& route) {
+    return !map_.inside_a_node(route) && !map_.along_a_rail(route);
+  };
+  if (map_.ranks_by_host().size() == 2 && std::ranges::any_of(routes, crosses_rails))
+    return connect_in_pairs(routes);
+  connected_ranks_.clear();
   std::set<HostPair> wanted;
   for (const Direction& route : routes) wanted.insert(hosts_of(route));
   const bool are_first = connected_.empty();
   connected_.insert(wanted.begin(), wanted.end());
-  std::vector<int> open(map_.ranks_by_host().size());
+  std::vector<int> links(map_.ranks_by_host().size());
   for (const auto& [first, second] : connected_) {
-    for (const int host : std::set{first, second}) ++open[host];
+    for (const int host : std::set{first, second}) ++links[host];
   }
   compute_.synchronize();
-  if (are_first || std::ranges::max(open) > kMostOpenLinks) {
+  if (are_first || std::ranges::max(links) > kMostOpenLinks) {
     session_.reset_links(kLinkSettings);
     connected_ = wanted;
   }
   const int own = map_.host_of(session_.control().rank());
   for (const auto& [first, second] : wanted) {
     if (first != own && second != own) continue;
-    members_.clear();
+    std::vector<int> members;
     for (const int host : std::set{first, second})
-      std::ranges::copy(map_.ranks_by_host()[host], std::back_inserter(members_));
-    compute_.progress().advance("connecting " + describe_ranks(members_, map_.hosts()), true);
-    library_ = compute_.device().link("links", members_).library();
-    int& channels = channels_.at(map_.inside_a_node({members_.front(), members_.back()}) ? 1 : 0);
-    if (channels == 0 && session_.nccl_log() != nullptr)
-      channels = session_.nccl_log()->report().p2p_channels_per_peer;
+      std::ranges::copy(map_.ranks_by_host()[host], std::back_inserter(members));
+    open(std::move(members));
   }
+}
+
+// On two hosts only the routes across rails tell which end of a rail is slow. NCCL would send them through
+// the NIC of another GPU (PXN), unless that GPU is no member of the communicator.
+void RouteProbe::connect_in_pairs(const std::vector<Direction>& routes) {
+  std::set<std::pair<int, int>> wanted;
+  for (const auto& [from, to] : routes) wanted.insert(std::minmax(from, to));
+  compute_.synchronize();
+  if (!std::ranges::includes(connected_ranks_, wanted)) {
+    session_.reset_links(kLinkSettings);
+    connected_.clear();
+    connected_ranks_ = wanted;
+  }
+  const int own = session_.control().rank();
+  for (const auto& [first, second] : wanted) {
+    if (first == own || second == own) open({first, second});
+  }
+}
+
+void RouteProbe::open(std::vector<int> members) {
+  members_ = std::move(members);
+  compute_.progress().advance("connecting " + describe_ranks(members_, map_.hosts()), true);
+  library_ = compute_.device().link("links", members_).library();
+  int& channels = channels_.at(map_.inside_a_node({members_.front(), members_.back()}) ? 1 : 0);
+  if (channels == 0 && session_.nccl_log() != nullptr)
+    channels = session_.nccl_log()->report().p2p_channels_per_peer;
 }
 
 // The receiver answers each message, so that the sender's clock stops when the last byte has arrived.

@@ -4,16 +4,10 @@
 #include <set>
 
 #include "bench/analysis/links/devices.h"
-#include "bench/analysis/links/diagnosis.h"
+#include "bench/analysis/links/survey.h"
 #include "bench/harness/session.h"
 
 namespace shardbench {
-
-struct RouteSample {
-  double gbs = 0;        // from the median time
-  double latency_s = 0;  // half the shortest round trip
-  int64_t wrong = 0;
-};
 
 class RouteProbe {
  public:
@@ -33,6 +27,8 @@ class RouteProbe {
 
   HostPair hosts_of(const Direction& route) const;
   void connect(const std::vector<Direction>& routes);
+  void connect_in_pairs(const std::vector<Direction>& routes);
+  void open(std::vector<int> members);
   // On the two ranks. The sender gets the times, and the receiver the count of wrong elements.
   RouteSample take_part(const Direction& route);
   std::vector<double> round_trips(const Direction& route, const View& message, int count);
@@ -46,6 +42,7 @@ class RouteProbe {
   Library* library_ = nullptr;
   std::vector<int> members_;  // of the library's communicator
   std::set<HostPair> connected_;
+  std::set<std::pair<int, int>> connected_ranks_;
   std::array<int, 2> channels_{};
 };
 

@@ -88,9 +88,12 @@ class Session {
     if (stage_.quiet) break_silence(result.outcome);
   }
   bool prints_rows() const { return !options_.work.own_table && !stage_.quiet; }
-  // Only rank 0's counts. False if it is allowed. `again` is the command that shows it, in place of its
-  // code's.
+  // Only rank 0's count. `again` is the command that shows them, in place of their codes'.
+  void add_findings(std::vector<Finding> findings, const std::string& again = "");
+  // The same for one. False if it is allowed.
   bool add_finding(Finding finding, const std::string& again = "");
+  // False if it only warns, or is allowed.
+  bool fails(const Finding& finding) const;
   // Only rank 0's counts. Returns how the rate has fallen, in the one round in which that fails the run.
   std::string record_rate(const std::string& name, const std::string& unit, double value, bool is_judged);
   // Only on rank 0.

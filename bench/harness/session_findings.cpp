@@ -36,8 +36,12 @@ RankDevice with_health(RankDevice device, HealthWatch::Look look) {
 
 }  // namespace
 
+bool Session::fails(const Finding& finding) const {
+  return finding.severity == Severity::Fail && std::ranges::count(options_.allowed, finding.code) == 0;
+}
+
 Finding Session::completed(Finding finding, std::string again) const {
-  if (finding.severity == Severity::Fail && std::ranges::count(options_.allowed, finding.code) > 0) {
+  if (finding.severity == Severity::Fail && !fails(finding)) {
     finding.severity = Severity::Warn;
     finding.allowed = true;
   }
@@ -59,10 +63,16 @@ Finding Session::completed(Finding finding, std::string again) const {
   return finding;
 }
 
+void Session::add_findings(std::vector<Finding> findings, const std::string& again) {
+  if (!log_ || findings.empty()) return;
+  for (Finding& finding : findings) finding = completed(std::move(finding), again);
+  log_->add_findings(std::move(findings));
+}
+
 bool Session::add_finding(Finding finding, const std::string& again) {
-  finding = completed(std::move(finding), again);
-  if (log_) log_->add_finding(finding);
-  return finding.severity == Severity::Fail;
+  const bool is_failure = fails(finding);
+  add_findings({std::move(finding)}, again);
+  return is_failure;
 }
 
 std::string Session::record_rate(const std::string& name, const std::string& unit, double value,
@@ -155,16 +165,17 @@ int Session::end_in_abort(const Abort& abort) {
   }
   ResultLog* files = leads() ? log() : taken_over.get();
   if (files == nullptr) return kBroken;
-  for (Finding& finding : blame_silence(control_.rank(), abort.silent, control_.hosts()))
-    files->add_finding(completed(std::move(finding)));
+  std::vector<Finding> fresh = blame_silence(control_.rank(), abort.silent, control_.hosts());
+  for (Finding& finding : fresh) finding = completed(std::move(finding));
   const std::vector<Finding> known = files->findings();
   for (const auto& [rank, line] : abort.faults) {
     const size_t colon = line.find(':');
     const Finding finding = completed(
         make_finding(line.substr(0, colon), {control_.hosts()[rank]}, true, line.substr(colon + 2), {rank}));
     const auto is_it = [&](const Finding& each) { return is_repeat(each, finding); };
-    if (std::ranges::none_of(known, is_it)) files->add_finding(finding);
+    if (std::ranges::none_of(known, is_it)) fresh.push_back(finding);
   }
+  files->add_findings(std::move(fresh));
   if (!abort.log.empty()) files->update_run([&](RunRecord& run) { run.nccl_log = abort.log; });
   return files->end_early(abort.reason, kBroken);
 }

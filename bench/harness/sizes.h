@@ -71,7 +71,7 @@ inline constexpr DefaultSizes kCpuSizes{
     .hop_s = 500e-6,
     .sweep_to_bytes = 16 * kMiB,
     .batches_in_cache = true,
-    .preset_sweeps = {"-e 4M -f 4 -n 5", "-e 16M -f 4 -n 20", "-e 64M -f 2 -n 50"},
+    .preset_sweeps = {"-e 1M -f 4 -n 5", "-e 16M -f 4 -n 20", "-e 64M -f 2 -n 50"},
     .link_bytes = 4 * kMiB,
     .link_iters = 3,
     .gemm_side = 384,

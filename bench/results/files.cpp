@@ -12,11 +12,9 @@
 #include "runtime/error.h"
 
 namespace shardbench {
-namespace {
 
 namespace fs = std::filesystem;
 
-// Through symbolic links, so that the link stays and its target is replaced.
 fs::path target_of(const fs::path& path) {
   std::error_code error;
   if (fs::is_directory(path, error)) throw UsageError("cannot write {}: it is a folder", path.string());
@@ -28,11 +26,9 @@ fs::path temporary_beside(const fs::path& path) {
   return path.parent_path() / fmt::format(".shardbench-{}.tmp", getpid());
 }
 
-[[noreturn]] void cannot_write(const fs::path& path, const std::string& reason) {
+void cannot_write(const fs::path& path, const std::string& reason) {
   throw UsageError("cannot write {}: {}", path.string(), reason);
 }
-
-}  // namespace
 
 bool is_stream(const fs::path& path) {
   std::error_code absent;

@@ -14,6 +14,12 @@ void replace_file(const std::filesystem::path& path, std::string_view content);
 void check_writable(const std::filesystem::path& path);
 void make_writable_folder(const std::filesystem::path& path);
 
+// Through symbolic links, so that the link stays and its target is replaced.
+std::filesystem::path target_of(const std::filesystem::path& path);
+// A name of this process's own.
+std::filesystem::path temporary_beside(const std::filesystem::path& path);
+[[noreturn]] void cannot_write(const std::filesystem::path& path, const std::string& reason);
+
 // Removes a file, or empties it where its folder cannot be written. Neither needs free space.
 void discard_file(const std::filesystem::path& path);
 

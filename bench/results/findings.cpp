@@ -11,6 +11,7 @@ namespace {
 
 bool explains(const Finding& known, const Finding& other) {
   return known.conclusive && !other.conclusive && exit_code_of(known) == exit_code_of(other) &&
+         !finding_kinds().at(other.code).is_shared &&
          std::ranges::find_first_of(other.hosts, known.hosts) != other.hosts.end();
 }
 

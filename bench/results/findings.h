@@ -30,7 +30,8 @@ struct FindingKind {
   int exit = kBroken;
   std::string again;  // the command that shows it, if one can be told from the code
   std::string action;
-  bool lasts = false;  // it rests on an event, which no later look at the devices can undo
+  bool lasts = false;      // it rests on an event, which no later look at the devices can undo
+  bool is_shared = false;  // its hosts are behind the fault, so a bad one among them does not explain it
 };
 const std::map<std::string, FindingKind>& finding_kinds();
 

@@ -26,7 +26,7 @@ struct SharesOfPeaks {
 };
 
 struct LinkFinding {
-  std::string what;  // "host", "device" or "link"
+  std::string what;  // "host", "device", "link" or "uplink"
   std::vector<int> ranks;
   std::string text;
   std::vector<std::string> hosts;
@@ -50,6 +50,12 @@ struct LinkMember {
 // Sender by receiver, and empty where there is no route.
 using LinkMatrix = std::vector<std::vector<Nullable<double>>>;
 
+// Entry i of each list is of one route.
+struct RouteList {
+  std::vector<int> sender, receiver;
+  std::vector<double> gbs, latency_s;
+};
+
 struct LinksResult {
   static constexpr std::string_view kKind = "links";
 
@@ -64,11 +70,13 @@ struct LinksResult {
   SharesOfPeaks shares;
   int64_t bytes = 0;
   int rounds = 0;
+  int further_rounds = 0;  // to measure again
   std::optional<std::string> nccl_launch_order;
   std::vector<LinkMember> members;
   std::vector<DeviceRates> devices;
   LinkMatrix matrix_gbs;
   LinkMatrix matrix_latency_s;
+  std::optional<RouteList> routes;  // in place of the matrices, where only a sample of the pairs has met
 };
 
 }  // namespace shardbench

@@ -19,8 +19,9 @@
 namespace shardbench {
 namespace {
 
-// Past this, a burn-in only counts its passes, so that the file does not grow without end.
-constexpr size_t kMostKeptPasses = 20000;
+// Past either, a burn-in only counts what says nothing new, so that the file does not grow without end.
+constexpr size_t kMostKeptResults = 20000;
+constexpr size_t kMostKeptBytes = size_t{32} << 20U;
 
 bool same_file(const std::string& output, const std::string& other) {
   std::error_code error;
@@ -29,12 +30,6 @@ bool same_file(const std::string& output, const std::string& other) {
     return std::filesystem::weakly_canonical(std::filesystem::absolute(path), error);
   };
   return normal(output) == normal(other) && !error;
-}
-
-bool is_a_passing_repeat(const Outcome& outcome, AnyResult result) {
-  CollectiveResult* const* collective = std::get_if<CollectiveResult*>(&result);
-  const bool repeats = outcome.round || (collective != nullptr && (*collective)->sweep.cycle);
-  return repeats && (outcome.status == Status::Pass || outcome.status == Status::Skip);
 }
 
 ExitCode exit_code_of(Status status) {
@@ -58,17 +53,19 @@ std::vector<ResultLog::File> ResultLog::files_in(const Outputs& outputs) {
   };
   // In this order they are written, so whoever sees a verdict in the result file finds the list of hosts
   // ready.
-  std::vector<File> files{{in_suite("drain.txt"), &kDrainList},
-                          {in_suite("metrics.prom"), &kMetricsFile},
-                          {in_suite("report.html"), &kReportPage},
-                          {outputs.json, &kResultFile},
-                          {in_suite("results.json", outputs.json), &kResultFile},
-                          {outputs.junit, &kJunitFile},
-                          {in_suite("junit.xml", outputs.junit), &kJunitFile},
-                          {outputs.csv, &kCsvFile},
-                          {outputs.plot, &kPngFile},
-                          {outputs.trace, &kTraceFile}};
-  std::erase_if(files, [](const File& file) { return file.path.empty(); });
+  std::vector<File> files;
+  for (const auto& [path, kind] : {std::pair{in_suite("drain.txt"), &kDrainList},
+                                   {in_suite("metrics.prom"), &kMetricsFile},
+                                   {in_suite("report.html"), &kReportPage},
+                                   {outputs.json, &kResultFile},
+                                   {in_suite("results.json", outputs.json), &kResultFile},
+                                   {outputs.junit, &kJunitFile},
+                                   {in_suite("junit.xml", outputs.junit), &kJunitFile},
+                                   {outputs.csv, &kCsvFile},
+                                   {outputs.plot, &kPngFile},
+                                   {outputs.trace, &kTraceFile}}) {
+    if (!path.empty()) files.push_back({path, kind});
+  }
   return files;
 }
 
@@ -79,7 +76,9 @@ ResultLog::ResultLog(RunFiles files)
   // One bad path must not leave an older pass at the others, so they are all tried before it is reported.
   std::string refusal;
   std::vector<std::string> accepted;
-  for (const auto& [path, kind, unused] : files_in(files.outputs)) {
+  for (const File& file : files_in(files.outputs)) {
+    const std::string& path = file.path;
+    const OutputKind* kind = file.kind;
     try {
       for (const auto& [flag, input] : files.inputs) {
         if (same_file(path, input)) throw UsageError("{} and an output name the same file, {}", flag, path);
@@ -105,7 +104,7 @@ ResultLog::ResultLog(RunFiles files)
   run_.time = utc_now();
   run_.versions.shardbench = SHARDBENCH_VERSION;
   if (refusal.empty()) {
-    save(false);
+    save(Change::Run);
     return;
   }
   end_early(refusal, kBadUsage);
@@ -130,6 +129,7 @@ std::unique_ptr<ResultLog> ResultLog::take_over(const Outputs& outputs, const st
     read_json(result, "a result", log->outcomes_.emplace_back());
     log->writers_->add_stored(result, log->outcomes_.back());
   }
+  log->writers_->set_run(log->run_);
   return log;
 }
 
@@ -138,7 +138,17 @@ ResultLog::~ResultLog() = default;
 void ResultLog::update_run(const std::function<void(RunRecord&)>& change) {
   const std::lock_guard lock(mutex_);
   change(run_);
-  save(false);
+  save(Change::Run);
+}
+
+bool ResultLog::is_surplus(const Outcome& outcome, AnyResult result) {
+  CollectiveResult* const* collective = std::get_if<CollectiveResult*>(&result);
+  const bool repeats = outcome.round || (collective != nullptr && (*collective)->sweep.cycle);
+  const bool was_slow_before =
+      outcome.status == Status::Slow &&
+      !slow_cases_.emplace(outcome.kind, outcome.name.substr(0, outcome.name.rfind(" (round "))).second;
+  return (outcomes_.size() >= kMostKeptResults || writers_->json().body.size() >= kMostKeptBytes) &&
+         repeats && (outcome.status == Status::Pass || outcome.status == Status::Skip || was_slow_before);
 }
 
 void ResultLog::add(AnyResult result, const std::function<void()>& show) {
@@ -147,7 +157,7 @@ void ResultLog::add(AnyResult result, const std::function<void()>& show) {
   if (outcome.kind.empty()) outcome.kind = std::visit([](auto* record) { return record->kKind; }, result);
   if (outcome.origin.empty()) outcome.origin = run_.origin.value_or("");
   show();
-  if (outcomes_.size() >= kMostKeptPasses && is_a_passing_repeat(outcome, result)) {
+  if (is_surplus(outcome, result)) {
     run_.results_not_kept = run_.results_not_kept.value_or(0) + 1;
     return;
   }
@@ -156,20 +166,22 @@ void ResultLog::add(AnyResult result, const std::function<void()>& show) {
     outcome.name += fmt::format(" #{}", uses);
   outcomes_.push_back(outcome);
   writers_->add(result, outcome, run_.label);
-  save(false);
+  save(Change::Results);
 }
 
-void ResultLog::add_finding(Finding finding) {
+void ResultLog::add_findings(std::vector<Finding> findings) {
   const std::lock_guard lock(mutex_);
-  finding.time = utc_now();
-  merge_finding(findings_, std::move(finding));
-  save(false);
+  for (Finding& finding : findings) {
+    finding.time = utc_now();
+    merge_finding(findings_, std::move(finding));
+  }
+  save(Change::Findings);
 }
 
 void ResultLog::set_provisional_findings(std::vector<Finding> findings) {
   const std::lock_guard lock(mutex_);
   provisional_findings_ = std::move(findings);
-  save(false);
+  save(Change::Findings);
 }
 
 void ResultLog::set_health_findings(std::vector<Finding> findings) {
@@ -186,7 +198,7 @@ void ResultLog::set_health_findings(std::vector<Finding> findings) {
   }
   health_findings_.clear();
   for (auto& [key, finding] : kept) health_findings_.push_back(std::move(finding));
-  save(false);
+  save(Change::Findings);
 }
 
 ExitCode ResultLog::complete() {
@@ -212,7 +224,7 @@ ExitCode ResultLog::conclude(ExitCode otherwise) {
   const ExitCode code = code_so_far(otherwise);
   run_.verdict = kByExitCode.at(code);
   run_.exit_code = code;
-  save(true);
+  save(Change::Verdict);
   return code;
 }
 
@@ -251,7 +263,7 @@ std::vector<Outcome> ResultLog::outcomes(size_t first) const {
 
 std::string ResultLog::text() const {
   const std::lock_guard lock(mutex_);
-  return writers_->json(judge());
+  return writers_->json().whole();
 }
 
 std::vector<Finding> ResultLog::findings() const {
@@ -293,28 +305,47 @@ Judgement ResultLog::judge() const {
   return judged;
 }
 
-std::string ResultLog::text_of(const OutputKind& kind, const Judgement& judged) const {
-  if (&kind == &kResultFile) return writers_->json(judged);
-  if (&kind == &kJunitFile) return writers_->junit(judged);
-  if (&kind == &kCsvFile) return writers_->csv();
-  if (&kind == &kDrainList) return drain_list(judged);
-  return &kind == &kMetricsFile ? metrics(judged) : brief_page(judged);
+// `judged` is none if only a result was added.
+void ResultLog::write(File& file, bool final, const std::optional<Judgement>& judged) {
+  const GrowingText* results = file.kind == &kResultFile  ? &writers_->json()
+                               : file.kind == &kJunitFile ? &writers_->junit()
+                               : file.kind == &kCsvFile   ? &writers_->csv()
+                                                          : nullptr;
+  if (results != nullptr) {
+    // Also after take_over(), where this removes the lost rank's twin.
+    if (!file.growing && !is_stream(file.path)) file.growing = std::make_unique<GrowingFile>(file.path);
+    if (final) {
+      file.growing.reset();
+      replace_file(file.path,
+                   [&](std::ostream& out) { out << results->head << results->body << results->tail; });
+    } else {
+      file.growing->save(*results);
+    }
+    file.is_written = true;
+  } else if (judged) {
+    const std::string text = file.kind == &kDrainList     ? drain_list(*judged)
+                             : file.kind == &kMetricsFile ? metrics(*judged)
+                                                          : brief_page(*judged);
+    const size_t digest = std::hash<std::string>()(text);
+    if (final || !file.is_written || file.digest != digest) replace_file(file.path, text);
+    file.digest = digest;
+    file.is_written = true;
+  }
 }
 
 // A file that cannot be brought up to date may hold an older pass, and must not keep the others from theirs.
-void ResultLog::save(bool final) {
-  if (files_.empty()) return;
-  const Judgement judged = judge();
+void ResultLog::save(Change change) {
+  const bool final = change == Change::Verdict;
+  if (change >= Change::Run) writers_->set_run(run_);
+  const std::optional<Judgement> judged = change >= Change::Findings ? std::optional(judge()) : std::nullopt;
+  if (judged) writers_->set_judgement(*judged);
   std::string failure;
-  for (auto& [path, kind, written] : files_) {
-    if (!final && is_stream(path)) continue;
+  for (File& file : files_) {
+    if (!final && is_stream(file.path)) continue;
     try {
-      const std::string text = text_of(*kind, judged);
-      const size_t digest = std::hash<std::string>()(text);
-      if (final || written != digest) replace_file(path, text);
-      written = digest;
+      write(file, final, judged);
     } catch (const UsageError& error) {
-      if (!written || was_concluded_) discard_file(path);
+      if (!file.is_written || was_concluded_) discard_file(file.path);
       if (failure.empty()) failure = error.what();
     }
   }

@@ -4,9 +4,11 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 
 #include "bench/results/files.h"
+#include "bench/results/growing_file.h"
 #include "bench/results/host_files.h"
 #include "bench/results/kinds.h"
 #include "bench/results/outputs.h"
@@ -38,7 +40,7 @@ class ResultLog {
   // Gives the result its kind and origin. `show` then sees it, before a full disk can hide it.
   void add(AnyResult result, const std::function<void()>& show);
 
-  void add_finding(Finding finding);
+  void add_findings(std::vector<Finding> findings);
   // Until a follow-up has better ones.
   void set_provisional_findings(std::vector<Finding> findings);
   // They take the place of the last ones, since a later look knows more, unless those are of a kind that
@@ -65,8 +67,12 @@ class ResultLog {
   struct File {
     std::string path;
     const OutputKind* kind = nullptr;
-    std::optional<size_t> digest;  // of what this run has last written there
+    bool is_written = false;
+    size_t digest = 0;                     // of what a file of the hosts holds
+    std::unique_ptr<GrowingFile> growing;  // for one of the results, until the verdict
   };
+  // Each includes the one before.
+  enum class Change { Results, Findings, Run, Verdict };
 
   ResultLog();
   static std::vector<File> files_in(const Outputs& outputs);
@@ -74,8 +80,9 @@ class ResultLog {
   ExitCode code_so_far(ExitCode otherwise) const;
   std::vector<Finding> all_findings() const;
   Judgement judge() const;
-  std::string text_of(const OutputKind& kind, const Judgement& judged) const;
-  void save(bool final);
+  bool is_surplus(const Outcome& outcome, AnyResult result);
+  void save(Change change);
+  void write(File& file, bool final, const std::optional<Judgement>& judged);
 
   mutable std::mutex mutex_;
   std::vector<File> files_;
@@ -84,7 +91,8 @@ class ResultLog {
   RunRecord run_;
   std::vector<Finding> findings_, provisional_findings_, health_findings_;
   std::vector<Outcome> outcomes_;
-  std::map<std::pair<std::string, std::string>, int> uses_;  // of each kind and name
+  std::map<std::pair<std::string, std::string>, int> uses_;   // of each kind and name
+  std::set<std::pair<std::string, std::string>> slow_cases_;  // without their rounds
   std::unique_ptr<ResultWriters> writers_;
 };
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <pugixml.hpp>
 #include <sstream>
 
 #include "bench/results/burn_result.h"
@@ -37,19 +38,28 @@ void set_text(pugi::xml_node node, const char* attribute, const std::string& tex
   node.append_attribute(attribute) = printable(text).c_str();
 }
 
-void add_junit_case(pugi::xml_node parent, const Outcome& outcome) {
-  pugi::xml_node test = parent.append_child("testcase");
+std::string xml_text(const pugi::xml_document& document, unsigned depth) {
+  std::ostringstream text;
+  document.print(text, "  ", pugi::format_default, pugi::encoding_utf8, depth);
+  return text.str();
+}
+
+std::string junit_case(const Outcome& outcome) {
+  pugi::xml_document document;
+  pugi::xml_node test = document.append_child("testcase");
   set_text(test, "classname", outcome.kind);
   set_text(test, "name", outcome.name);
-  if (outcome.status == Status::Pass) return;
-  const char* element = outcome.status == Status::Skip    ? "skipped"
-                        : outcome.status == Status::Error ? "error"
-                                                          : "failure";
-  pugi::xml_node amiss = test.append_child(element);
-  const std::string reason = outcome.reason.value_or("");
-  set_text(amiss, "message", reason);
-  // GitLab shows only the element's text.
-  amiss.text() = printable(outcome.command ? reason + "\nagain: " + *outcome.command : reason).c_str();
+  if (outcome.status != Status::Pass) {
+    const char* element = outcome.status == Status::Skip    ? "skipped"
+                          : outcome.status == Status::Error ? "error"
+                                                            : "failure";
+    pugi::xml_node amiss = test.append_child(element);
+    const std::string reason = outcome.reason.value_or("");
+    set_text(amiss, "message", reason);
+    // GitLab shows only the element's text.
+    amiss.text() = printable(outcome.command ? reason + "\nagain: " + *outcome.command : reason).c_str();
+  }
+  return xml_text(document, 2);
 }
 
 // One for each host, and for each failure of the whole job.
@@ -78,9 +88,57 @@ std::vector<Outcome> cases_of_findings(const Judgement& judged) {
 
 }  // namespace
 
+ResultWriters::ResultWriters()
+    : json_{.tail = "\n]}\n"}, csv_{.head = fmt::format("{}\n", fmt::join(kCsvColumns, ","))} {}
+
+void ResultWriters::set_run(const RunRecord& run) {
+  // Indenting would add a third to the many devices of a large cluster.
+  constexpr size_t kMostDevicesToIndent = 256;
+  run_text_ = to_text(json_of(run), run.devices.size() > kMostDevicesToIndent ? -1 : 1);
+  suite_name_ = run.label.empty() ? "shardbench" : run.label;
+}
+
+void ResultWriters::set_judgement(const Judgement& judged) {
+  json_.head =
+      fmt::format("{{\"schema\": {},\n\"run\": {},\n\"findings\": {},\n\"hosts\": {},\n\"results\": [",
+                  kSchema, run_text_, to_text(json_of(judged.findings), 1), to_text(json_of(judged.hosts)));
+  of_judgement_.clear();
+  host_cases_.clear();
+  for (const Outcome& outcome : cases_of_findings(judged)) {
+    host_cases_ += junit_case(outcome);
+    ++of_judgement_[outcome.status];
+  }
+  junit_.tail = "  </testsuite>\n</testsuites>\n";
+  // Without this case, a CI system would show a run that was cut off as green.
+  if (!judged.run.completed || judged.run.error) {
+    junit_.tail.insert(0, junit_case({"run", "the run completes", Status::Error,
+                                      judged.run.error.value_or("the run did not finish")}));
+    ++of_judgement_[Status::Error];
+  }
+  count_junit_cases();
+}
+
+void ResultWriters::count_junit_cases() {
+  const auto count = [&](Status status) { return of_results_[status] + of_judgement_[status]; };
+  const size_t failures = count(Status::Fail) + count(Status::Slow);
+  pugi::xml_document document;
+  pugi::xml_node suite = document.append_child("testsuite");
+  set_text(suite, "name", suite_name_);
+  suite.append_attribute("tests") =
+      count(Status::Pass) + failures + count(Status::Error) + count(Status::Skip);
+  suite.append_attribute("failures") = failures;
+  suite.append_attribute("errors") = count(Status::Error);
+  suite.append_attribute("skipped") = count(Status::Skip);
+  const std::string empty = xml_text(document, 1);
+  junit_.head = fmt::format("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n{}>\n{}",
+                            empty.substr(0, empty.rfind(" />")), host_cases_);
+}
+
 void ResultWriters::add_stored(const Json& keys, const Outcome& outcome) {
-  json_results_ += (json_results_.empty() ? "\n" : ",\n") + to_text(keys);
-  add_junit_case(junit_cases_, outcome);
+  json_.body += (json_.body.empty() ? "\n" : ",\n") + to_text(keys);
+  junit_.body += junit_case(outcome);
+  ++of_results_[outcome.status];
+  count_junit_cases();
 }
 
 void ResultWriters::add(AnyResult result, const Outcome& outcome, const std::string& label) {
@@ -91,44 +149,7 @@ void ResultWriters::add(AnyResult result, const Outcome& outcome, const std::str
   std::vector<std::string> cells(kCsvColumns.size());
   std::ranges::transform(kCsvColumns, cells.begin(),
                          [&](const char* column) { return csv_cell(keys[column]); });
-  csv_rows_ += fmt::format("{}\n", fmt::join(cells, ","));
-}
-
-std::string ResultWriters::json(const Judgement& judged) const {
-  return fmt::format(
-      "{{\"schema\": {},\n\"run\": {},\n\"findings\": {},\n\"hosts\": {},\n\"results\": [{}\n]}}\n", kSchema,
-      to_text(json_of(judged.run), 1), to_text(json_of(judged.findings), 1), to_text(json_of(judged.hosts)),
-      json_results_);
-}
-
-std::string ResultWriters::junit(const Judgement& judged) const {
-  const RunRecord& run = judged.run;
-  pugi::xml_document document;
-  pugi::xml_node declaration = document.append_child(pugi::node_declaration);
-  set_text(declaration, "version", "1.0");
-  set_text(declaration, "encoding", "UTF-8");
-  pugi::xml_node suite = document.append_child("testsuites").append_child("testsuite");
-  for (const Outcome& outcome : cases_of_findings(judged)) add_junit_case(suite, outcome);
-  for (const pugi::xml_node test : junit_cases_) suite.append_copy(test);
-  // Without this case, a CI system would show a run that was cut off as green.
-  if (!run.completed || run.error)
-    add_junit_case(suite,
-                   {"run", "the run completes", Status::Error, run.error.value_or("the run did not finish")});
-
-  set_text(suite, "name", run.label.empty() ? "shardbench" : run.label);
-  for (const auto& [count, path] : {std::pair{"tests", "testcase"},
-                                    {"failures", "testcase/failure"},
-                                    {"errors", "testcase/error"},
-                                    {"skipped", "testcase/skipped"}}) {
-    suite.append_attribute(count) = suite.select_nodes(path).size();
-  }
-  std::ostringstream text;
-  document.save(text, "  ");
-  return text.str();
-}
-
-std::string ResultWriters::csv() const {
-  return fmt::format("{}\n{}", fmt::join(kCsvColumns, ","), csv_rows_);
+  csv_.body += fmt::format("{}\n", fmt::join(cells, ","));
 }
 
 }  // namespace shardbench

@@ -1,7 +1,9 @@
-"""Heat maps of every pair of ranks."""
+"""Heat maps of the pairs of ranks, or for a sample of a large cluster a dot for each rank."""
 
 import warnings
+from collections import defaultdict
 from itertools import groupby, permutations
+from statistics import median
 
 import numpy as np
 from matplotlib import colormaps
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..records import Links
 from ..units import as_binary_bytes, as_digits
-from .style import INK, RED, SMALL, Drawing, Picture, literal
+from .style import BLUE, INK, RED, SMALL, Drawing, Picture, literal
 
 MOST_RANK_CELLS = 64
 MOST_CELLS = 256
@@ -20,6 +22,7 @@ MOST_LABELS = 16
 MOST_NUMBERED_CELLS = 8
 
 Matrix = NDArray[np.float64]
+Route = tuple[int, int, float]
 
 
 def _blocks(hosts: list[str]) -> tuple[list[list[int]], list[str], str]:
@@ -38,12 +41,14 @@ def _blocks(hosts: list[str]) -> tuple[list[list[int]], list[str], str]:
     return blocks, [f"{hosts[block[0]]}:{block[0]}" for block in blocks], "rank"
 
 
-def _worst_of_blocks(matrix: Matrix, blocks: list[list[int]], higher_is_better: bool) -> Matrix:
+def _worst_of_blocks(routes: list[Route], blocks: list[list[int]], higher_is_better: bool) -> Matrix:
     """A mean would hide one bad link among 63 good ones."""
-    order = [rank for block in blocks for rank in block]
-    starts = np.cumsum([0] + [len(block) for block in blocks[:-1]])
+    ranks = [rank for block in blocks for rank in block]
+    cell_of = np.repeat(range(len(blocks)), list(map(len, blocks)))[np.argsort(ranks)]
+    senders, receivers, figures = np.array(routes).T
+    cells = np.full((len(blocks), len(blocks)), np.nan)
     worst = np.fmin if higher_is_better else np.fmax
-    cells: Matrix = worst.reduceat(worst.reduceat(matrix[np.ix_(order, order)], starts, 0), starts, 1)
+    worst.at(cells, (cell_of[senders.astype(int)], cell_of[receivers.astype(int)]), figures)
     return cells
 
 
@@ -97,37 +102,78 @@ def _label_cells(axes: Axes, labels: list[str], suspects: set[int]) -> None:
                 text.set(color=RED, weight="bold")
 
 
+def is_drawn_as_dots(result: Links) -> bool:
+    """A heat map of a large sample would be nearly empty."""
+    return result.routes is not None and len(result.members) > MOST_CELLS
+
+
+def _dots(drawing: Drawing, result: Links, routes: list[Route], is_bandwidth: bool) -> None:
+    figures: dict[tuple[int, bool], list[float]] = defaultdict(list)
+    for sender, receiver, figure in routes:
+        figures[sender, True].append(figure)
+        figures[receiver, False].append(figure)
+    worse = min if is_bandwidth else max
+    typical: dict[int, float] = {}
+    for (rank, _), own in figures.items():
+        typical[rank] = worse(median(own), typical.get(rank, median(own)))
+    whole, links = _suspect_ranks(result)
+    suspects = whole.union(*links)
+    hosts = list(dict.fromkeys(member.host for member in result.members))
+    place_of = {host: place for place, host in enumerate(hosts)}
+    (axes,) = drawing.panels
+    for is_suspect, colour in ((False, BLUE), (True, RED)):
+        ranks = [rank for rank in typical if (rank in suspects) == is_suspect]
+        places = [place_of[result.members[rank].host] for rank in ranks]
+        axes.scatter(places, [typical[rank] for rank in ranks], s=5, color=colour, linewidths=0)
+    shown = range(0, len(hosts), -(-len(hosts) // MOST_LABELS))
+    axes.set_xticks(shown, [literal(hosts[place], 18) for place in shown], rotation=90)
+    axes.set_ylim(0, 1.1 * max(typical.values()) or 1)
+    axes.set_xlabel("host")
+    axes.set_ylabel(_axis_name(is_bandwidth))
+    if suspects:
+        drawing.legend([Patch(color=RED, label="suspect")])
+
+
+def _axis_name(is_bandwidth: bool) -> str:
+    return "bandwidth (GB/s)" if is_bandwidth else "latency (µs)"
+
+
 def link_figure(result: Links, origin: str, is_bandwidth: bool) -> Picture | None:
     hosts = [member.host for member in result.members]
-    matrix = np.array(result.matrix_gbs if is_bandwidth else result.matrix_latency_s, dtype=float)
-    matrix *= 1 if is_bandwidth else 1e6
-    if np.isnan(matrix).all():
+    scale = 1 if is_bandwidth else 1e6
+    routes = [(a, b, scale * figure) for a, b, figure in result.measured_routes(latency=not is_bandwidth)]
+    if not routes:
         return None
-    blocks, labels, noun = _blocks(hosts)
-    cells = _worst_of_blocks(matrix, blocks, is_bandwidth)
-
-    # Links inside a host are many times faster, and would leave all others one colour.
-    names = np.array(hosts)
-    between = matrix[names[:, None] != names[None, :]]
-    top = float(np.nanmax(cells))
-    limit = top
-    if is_bandwidth and len(blocks) > MOST_NUMBERED_CELLS and not np.isnan(between).all():
-        limit = min(top, 1.2 * float(np.nanmax(between)))
-
+    between = [route for route in routes if hosts[route[0]] != hosts[route[1]]]
+    title, name = ("Link bandwidth", "links") if is_bandwidth else ("Link latency", "links-latency")
     details = [origin]
     details += [f"{as_binary_bytes(result.bytes)} messages"] if is_bandwidth and result.bytes else []
+    if is_drawn_as_dots(result):
+        details.append("each dot is a rank's median link" + " to other hosts" * bool(between))
+        drawing = Drawing(title, " · ".join(details), [4.2])
+        _dots(drawing, result, between or routes, is_bandwidth)
+        return drawing.picture(name)
+
+    blocks, labels, noun = _blocks(hosts)
+    cells = _worst_of_blocks(routes, blocks, is_bandwidth)
+    # Links inside a host are many times faster, and would leave all others one colour.
+    top = float(np.nanmax(cells))
+    limit = top
+    if is_bandwidth and len(blocks) > MOST_NUMBERED_CELLS and between:
+        limit = min(top, 1.2 * max(figure for _, _, figure in between))
+
     details += ["each cell is its worst link"] if len(blocks) < len(hosts) else []
-    drawing = Drawing("Link bandwidth" if is_bandwidth else "Link latency", " · ".join(details), [4.2])
+    drawing = Drawing(title, " · ".join(details), [4.2])
     (axes,) = drawing.panels
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # NaN on the diagonal
         colours = colormaps["YlGnBu_r" if is_bandwidth else "YlGnBu"].with_extremes(bad="#e9ecf1")
-        scale = Normalize(0, limit or 1)
-        image = axes.imshow(cells, cmap=colours, norm=scale, interpolation="nearest", aspect="auto")
+        norm = Normalize(0, limit or 1)
+        image = axes.imshow(cells, cmap=colours, norm=norm, interpolation="nearest", aspect="auto")
     bar = drawing.figure.colorbar(
         image, ax=axes, fraction=0.05, pad=0.04, extend="max" if limit < top else "neither"
     )
-    bar.set_label("bandwidth (GB/s)" if is_bandwidth else "latency (µs)", size=9, color=INK)
+    bar.set_label(_axis_name(is_bandwidth), size=9, color=INK)
     bar.ax.tick_params(labelsize=SMALL)
     if len(blocks) <= MOST_NUMBERED_CELLS:
         for (row, column), value in np.ndenumerate(cells):
@@ -142,4 +188,4 @@ def link_figure(result: Links, origin: str, is_bandwidth: bool) -> Picture | Non
     axes.set_ylabel(f"sending {noun}")
     if suspects:
         drawing.legend([Patch(fill=False, edgecolor=RED, linewidth=2, label="suspect")])
-    return drawing.picture("links" if is_bandwidth else "links-latency")
+    return drawing.picture(name)

@@ -5,7 +5,7 @@ from statistics import median
 
 from ..curves import Curve, curves_of
 from ..figures.collectives import collective_figure
-from ..figures.links import link_figure
+from ..figures.links import is_drawn_as_dots, link_figure
 from ..records import Collective, Corruption, DeviceRates, Links, SweepSummary
 from ..results import Run
 from ..units import as_bandwidth, as_binary_bytes, as_digits, as_flops, as_percent, as_seconds, listed
@@ -100,8 +100,10 @@ def _ranks_table(result: Links) -> Table | None:
     devices = {device.rank: device for device in result.devices}
     suspects = {rank for finding in result.findings for rank in finding.ranks}
     rows = []
-    for member, sent in zip(result.members, result.matrix_gbs, strict=True):
-        rates = [rate for rate in sent if rate is not None]
+    sent: list[list[float]] = [[] for _ in result.members]
+    for sender, _, gbs in result.measured_routes():
+        sent[sender].append(gbs)
+    for member, rates in zip(result.members, sent, strict=True):
         device = devices.get(member.rank, DeviceRates(rank=member.rank, host=member.host))
         rows.append(
             {
@@ -119,15 +121,17 @@ def _ranks_table(result: Links) -> Table | None:
 
 
 def links_section(run: Run) -> Section:
-    section = Section(
-        "Links",
-        "Is any link slow?",
-        "Every pair of ranks exchanged messages. A slow host shows as a dark row and column, and a slow "
-        "link as a single dark cell.",
-    )
+    section = Section("Links", "Is any link slow?", "")
     # A burn-in measures them again and again.
-    results = [result for result in run.measured(Links) if result.matrix_gbs]
+    results = [result for result in run.measured(Links) if result.matrix_gbs or result.routes]
     for result in ([result for result in results if result.status != "pass"] or results)[-1:]:
+        section.introduction = (
+            "A sample of the pairs exchanged messages. A slow NIC or host lies below the others, and the hosts "
+            "behind a slow uplink lie there side by side."
+            if is_drawn_as_dots(result)
+            else "Pairs of ranks exchanged messages. A slow host shows as a dark row and column, and a slow link "
+            "as a single dark cell."
+        )
         origin = result.origin or run.origin
         section.add(*(link_figure(result, origin, is_bandwidth) for is_bandwidth in (True, False)))
         section.add(_ranks_table(result))

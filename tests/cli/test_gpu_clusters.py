@@ -98,6 +98,14 @@ def test_a_cause_that_all_hosts_share_drains_none_of_them(cluster):
     assert outcome.code == 3 and {host["verdict"] for host in outcome.document["hosts"]} == {"untested"}
 
 
+@pytest.mark.parametrize("hosts", [2, 3])
+def test_in_a_suite_pxn_makes_no_healthy_host_share_the_blame(cluster, tmp_path, hosts):
+    suite = "suite --filter links --out out"
+    outcome = cluster(hosts, 2, suite, {"3": {RATES: "nic=24"}}, SHARDBENCH_PYTHON="/bin/false")
+    assert findings_of(outcome) == [("device", [3])]
+    assert (tmp_path / "out/drain.txt").read_text() == "node1\n"
+
+
 def test_an_allowed_finding_fails_nothing_and_hides_nothing(cluster):
     slow = {"1": {RATES: "nic=24"}}
     outcome = cluster(3, 1, "links --allow slow-host", slow).passed()

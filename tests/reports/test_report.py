@@ -133,6 +133,28 @@ def test_names_stay_text_in_figures_and_markdown(tool, drawn):
     assert not any(re.search(r"(?<!\\)\$", text) for text in texts)
 
 
+@pytest.mark.parametrize(("ranks", "drawn_as"), [(6, "images"), (300, "collections")])
+def test_a_sample_of_the_links_is_drawn(tool, drawn, ranks, drawn_as):
+    hosts = [f"node{rank // 2}" for rank in range(ranks)]
+    result = links(hosts, "node1")
+    pairs = [(rank, (rank + step) % ranks) for rank in range(ranks) for step in (2, 3)]
+    result["routes"] = {
+        "sender": [a for a, _ in pairs],
+        "receiver": [b for _, b in pairs],
+        "gbs": [result["matrix_gbs"][a][b] for a, b in pairs],
+        "latency_s": [None] * len(pairs),
+    }
+    result |= {"matrix_gbs": [], "matrix_latency_s": []}
+    assert tool("report", tool.write("run.json", document([result], hosts)), "--out=out") == 0, tool.err
+    (figure,) = drawn
+    assert getattr(figure.axes[0], drawn_as) and "Median link" in tool.read("out/report.html")
+    if drawn_as == "collections":
+        suspects = figure.axes[0].collections[1].get_offsets()
+        assert list(suspects[:, 0]) == [1, 1] and all(suspects[:, 1] < 13)
+    result["routes"]["sender"][0] = ranks
+    assert tool("report", tool.write("bad.json", document([result], hosts))) == 2 and "routes" in tool.err
+
+
 def test_files_with_only_the_required_keys_or_unknown_ones_open(tool):
     fixed = {
         "verify": "layout dtype loss worst_tensor worst_error bound",

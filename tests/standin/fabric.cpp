@@ -34,8 +34,13 @@ int Fabric::channels_per_peer() const {
 double Fabric::seconds_for(int from, int to, size_t bytes) const {
   const Endpoint& a = members[from];
   const Endpoint& b = members[to];
+  // With PXN a message leaves by the NIC of the member that is on the receiver's rail.
+  const auto relay = std::ranges::find_if(members, [&](const Endpoint& each) {
+    return each.host == a.host && each.gpu == b.gpu && setting("NCCL_P2P_PXN_LEVEL") != "0";
+  });
+  const double nic_gbs = (relay == members.end() ? a : *relay).rates.nic_gbs;
   const double link = a.nvlink_domain == b.nvlink_domain ? std::min(a.rates.nvlink_gbs, b.rates.nvlink_gbs)
-                                                         : std::min(a.rates.nic_gbs, b.rates.nic_gbs);
+                                                         : std::min(nic_gbs, b.rates.nic_gbs);
   return std::max(a.rates.latency_s, b.rates.latency_s) +
          static_cast<double>(bytes) / std::min(link, channels_per_peer() * kChannelGbs) / 1e9;
 }

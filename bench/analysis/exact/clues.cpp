@@ -19,7 +19,7 @@ constexpr std::array kCodes{"wrong-arithmetic", "corrupt-memory", "corrupt-trans
 std::string code_of(Clue::Kind kind) { return kCodes.at(static_cast<size_t>(kind)); }
 
 // Counted in hosts, since a healthy rank can be the partner of several ranks of one sick host.
-HostSet common_ends(const std::vector<HostSet>& transfers) {
+HostSet common_hosts(const std::vector<HostSet>& transfers) {
   HostSet all;
   for (const HostSet& ends : transfers) all.insert(ends.begin(), ends.end());
   const std::vector<std::string> names(all.begin(), all.end());
@@ -30,9 +30,7 @@ HostSet common_ends(const std::vector<HostSet>& transfers) {
   routes.reserve(transfers.size());
   for (const HostSet& ends : transfers) routes.push_back({index_of(*ends.begin()), index_of(*ends.rbegin())});
   HostSet common;
-  for (const Suspicion& suspicion : diagnose_corruption(routes, names)) {
-    if (suspicion.what == "host") common.insert(names[suspicion.ranks.front()]);
-  }
+  for (const int end : common_ends(routes)) common.insert(names[end]);
   return common;
 }
 
@@ -67,7 +65,7 @@ std::vector<Finding> blame(const Clues& clues, const std::vector<std::string>& h
     transfers.push_back(involved[i]);
     for (const std::string& host : involved[i]) first_of_host.try_emplace(host, i);
   }
-  for (const std::string& host : common_ends(transfers))
+  for (const std::string& host : common_hosts(transfers))
     name(host, clues[first_of_host.at(host)], ", and this host is the common end of several such transfers");
 
   for (size_t i = 0; i < clues.size(); ++i) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 
 #include "bench/analysis/links/findings.h"
 
@@ -23,10 +24,12 @@ constexpr std::array<DeviceRate, 3> kDeviceRates{
      {&DeviceRates::host_to_device_gbs, &SharesOfPeaks::host_to_device_gbs_share, "copies from the host",
       "GB/s", 1}}};
 
-// `devices` is by rank, and keeps each one's best. `measure` takes a rank and an index into kDeviceRates, and
-// runs while all other ranks rest.
+// Of some ranks at once, while all others rest. `rate` is an index into kDeviceRates.
+using MeasureDevices = std::function<std::vector<double>(const std::vector<int>& ranks, size_t rate)>;
+
+// `devices` is by rank, and keeps each one's best.
 void judge_devices(std::vector<DeviceRates>& devices, bool on_gpus, double share,
-                   const std::function<double(int rank, size_t rate)>& measure, Findings& findings);
+                   const MeasureDevices& measure, Findings& findings);
 
 // Devices that are far below are a finding `on_gpus`, and otherwise a warning.
 SharesOfPeaks compare_with_peaks(const std::vector<DeviceRates>& devices, const Hardware& hardware,

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -24,6 +25,18 @@ struct Header {
 void append(std::string& bytes, const Header& header, const double* values) {
   bytes.append(reinterpret_cast<const char*>(&header), sizeof(header));
   bytes.append(reinterpret_cast<const char*>(values), header.count * sizeof(double));
+}
+
+// Calls visit(header, bytes) for each tensor. The bytes begin with the header.
+template <class Visit>
+void for_each_tensor(std::string_view part, const Visit& visit) {
+  while (!part.empty()) {
+    Header header{};
+    std::memcpy(&header, part.data(), sizeof(header));
+    const size_t size = sizeof(header) + header.count * sizeof(double);
+    visit(header, part.substr(0, size));
+    part.remove_prefix(size);
+  }
 }
 
 void place(const Header& header, const char* data, int rank, int64_t rows, int64_t cols, Observed& into) {
@@ -84,6 +97,23 @@ std::string observe(Compute& compute, const Trainable& trainable, const std::vec
   return bytes;
 }
 
+std::vector<uint64_t> digests_of(const std::string& part) {
+  std::vector<uint64_t> digests;
+  for_each_tensor(part, [&](const Header& /*header*/, std::string_view bytes) {
+    digests.push_back(std::hash<std::string_view>()(bytes));
+  });
+  return digests;
+}
+
+std::string without_copies(const std::string& part, std::vector<uint64_t> digests) {
+  std::ranges::sort(digests);
+  std::string rest;
+  for_each_tensor(part, [&](const Header& /*header*/, std::string_view bytes) {
+    if (!std::ranges::binary_search(digests, std::hash<std::string_view>()(bytes))) rest += bytes;
+  });
+  return rest;
+}
+
 Snapshot assemble(const Job& job, const Parameters& parameters, std::vector<std::string> parts,
                   const std::vector<int>& ranks) {
   Snapshot snapshot;
@@ -92,12 +122,8 @@ Snapshot assemble(const Job& job, const Parameters& parameters, std::vector<std:
   snapshot.master_weights.resize(count);
   for (size_t index = 0; index < parts.size(); ++index) {
     const std::string part = std::move(parts[index]);
-    for (size_t offset = 0; offset < part.size();) {
-      Header header{};
-      std::memcpy(&header, part.data() + offset, sizeof(header));
-      const char* data = part.data() + offset + sizeof(header);
-      offset += sizeof(header) + header.count * sizeof(double);
-
+    for_each_tensor(part, [&](const Header& header, std::string_view bytes) {
+      const char* data = bytes.substr(sizeof(header)).data();
       const Content content = header.content;
       if (content == Content::Loss || content == Content::GradientNorm) {
         place(header, data, ranks[index], 1, 1,
@@ -112,7 +138,7 @@ Snapshot assemble(const Job& job, const Parameters& parameters, std::vector<std:
         const Parameter& parameter = parameters[static_cast<int>(header.parameter)];
         place(header, data, ranks[index], parameter.rows(), parameter.cols(), tensors[header.parameter]);
       }
-    }
+    });
   }
   return snapshot;
 }

@@ -31,6 +31,11 @@ struct Snapshot {
 std::string observe(Compute& compute, const Trainable& trainable,
                     const std::vector<Shard>& working_weights = {});
 
+// Of each tensor in a part, with its place.
+std::vector<uint64_t> digests_of(const std::string& part);
+// Leaves out the tensors of which another rank has an equal copy, so that replicas need not be sent.
+std::string without_copies(const std::string& part, std::vector<uint64_t> digests);
+
 // `parts` come from `ranks`, and are freed as they are read.
 Snapshot assemble(const Job& job, const Parameters& parameters, std::vector<std::string> parts,
                   const std::vector<int>& ranks);

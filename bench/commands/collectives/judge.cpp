@@ -18,7 +18,8 @@ std::string miss_of_threshold(Session& session, const Thresholds& thresholds, Ro
 
 bool is_like_published(const Session& session, const Series& series) {
   const bool is_float =
-      std::ranges::count(std::array{Element::F32, Element::F16, Element::BF16}, series.element) > 0;
+      std::ranges::count(std::array{Element::F64, Element::F32, Element::F16, Element::BF16},
+                         series.element) > 0;
   return session.measures_gpus() && (!reduces(series.routine) || (is_float && series.op == Operator::Sum));
 }
 

@@ -1,7 +1,7 @@
 // Measures every route and device, and measures again, alone, whatever looks slow before it names it.
 #include <set>
 
-#include "bench/analysis/links/remeasure.h"
+#include "bench/analysis/links/diagnosis.h"
 #include "bench/analysis/recording.h"
 #include "bench/cluster/hardware.h"
 #include "bench/cluster/healthy_rates.h"
@@ -11,15 +11,14 @@
 #include "bench/harness/checks/device_checks.h"
 #include "bench/harness/checks/follow_up.h"
 #include "bench/harness/link_probes.h"
-#include "bench/results/statistics.h"
 #include "bench/results/text.h"
 #include "runtime/host.h"
 
 namespace shardbench {
 namespace {
 
-// Latency is judged coarsely: slow is twice a healthy route's, after a floor is added to both.
-constexpr double kLatencyShare = 0.5;
+// The matrices of more would make a result file too large to read.
+constexpr int kMostRanksOfAMatrix = 2048;
 
 // Unless one is given. Ranks that agree closely are held to less.
 constexpr double kWidestTolerance = 0.3;
@@ -27,6 +26,7 @@ constexpr double kWidestTolerance = 0.3;
 struct LinksRequest {
   std::optional<int64_t> bytes;
   std::optional<double> tolerance;
+  bool all_pairs = false;
 };
 
 int64_t message_bytes(const Session& session, const LinksRequest& request) {
@@ -35,21 +35,10 @@ int64_t message_bytes(const Session& session, const LinksRequest& request) {
 
 // What repeats the verdict, after the launcher's words.
 std::string links_flags(const Session& session, const Options& options, const LinksRequest& request) {
-  return fmt::format(" --bytes {} --iters {} --warmup {}{}{}", message_bytes(session, request),
+  return fmt::format(" --bytes {} --iters {} --warmup {}{}{}{}", message_bytes(session, request),
                      options.iters.value_or(session.sizes().link_iters), options.warmup.value_or(0),
                      request.tolerance ? fmt::format(" --tolerance {}", *request.tolerance) : "",
-                     session.threshold_flags(options.thresholds));
-}
-
-// So that a matrix of a thousand ranks stays small.
-LinkMatrix rounded(const SpeedMatrix& matrix, const RouteMap& map) {
-  LinkMatrix rows(map.ranks(), LinkMatrix::value_type(map.ranks()));
-  for (int from = 0; from < map.ranks(); ++from) {
-    for (int to = 0; to < map.ranks(); ++to) {
-      if (map.has({from, to})) rows[from][to] = std::stod(fmt::format("{:.4g}", matrix[from][to]));
-    }
-  }
-  return rows;
+                     request.all_pairs ? " --all-pairs" : "", session.threshold_flags(options.thresholds));
 }
 
 class LinkTest {
@@ -76,45 +65,45 @@ class LinkTest {
     }
     for (const std::string& bytes : control_.all_gather("gathering the devices' rates", pack(own)))
       devices_.push_back(unpack<DeviceRates>(bytes));
-    const auto measure = [&](int rank, size_t rate) {
-      const double value = control_.rank() == rank ? probe.measure(compute_, rate) : 0;
-      return control_.max("measuring a suspect again", {value}).front();
+    const auto measure = [&](const std::vector<int>& ranks, size_t rate) {
+      std::vector<double> values(ranks.size());
+      if (const auto own_place = std::ranges::find(ranks, control_.rank()); own_place != ranks.end())
+        values[own_place - ranks.begin()] = probe.measure(compute_, rate);
+      return control_.max("measuring a suspect again", values);
     };
     if (judges_) judge_devices(devices_, session_.on_cuda(), share_, measure, findings_);
   }
 
-  // Rank 0 keeps the matrices and judges. The others measure what it asks for.
-  void test_routes(RouteProbe& probe) {
-    const int ranks = control_.size();
-    if (session_.leads()) {
-      gbs_.assign(ranks, std::vector<double>(ranks));
-      latency_.assign(ranks, std::vector<double>(ranks, INFINITY));
-    }
-    for (int turn = 0; turn < map_.turns(); ++turn) {
-      const std::vector<Direction> routes = map_.routes_in(turn);
-      if (routes.empty()) continue;
-      measure(probe, routes, true);
-      rounds_ += turn % 2;
-    }
+  // Rank 0 keeps the figures and judges. The others measure what it asks for.
+  std::optional<RouteSurvey> test_routes(RouteProbe& probe) {
     if (!session_.leads()) {
-      for (auto routes = share_routes({}); !routes.empty(); routes = share_routes({})) probe.measure(routes);
-      return;
+      for (Routes routes = share_routes({}); !routes.empty(); routes = share_routes({}))
+        probe.measure(routes);
+      return std::nullopt;
     }
+    RouteSurvey survey(map_, [&](const Routes& routes) { return probe.measure(share_routes(routes)); });
+    std::map<bool, RouteRules> rules;
     for (const bool inside : {true, false}) {
-      if (std::string missed = typical_shortfall(inside); !missed.empty())
+      rules[inside] = rules_for(inside);
+      judge_healthy_link(survey, inside);
+      // If the median misses the threshold, half of the routes need no second look to say so.
+      if (std::string missed = typical_shortfall(survey, inside); !missed.empty()) {
         findings_.general.push_back(std::move(missed));
-      judge_healthy_link(inside);
+        rules[inside].floor = 0;
+      }
     }
-    for (const bool by_latency : {false, true}) {
-      if (judges_) judge(probe, false, by_latency);
-      // The ranks of a CPU host share one memory. What differs between their routes is where the threads ran.
-      if (judges_ && session_.on_cuda()) judge(probe, true, by_latency);
-    }
+    // The ranks of a CPU host share one memory. What differs between their routes is where the threads ran.
+    std::vector<bool> judged;
+    if (judges_) judged = session_.on_cuda() ? std::vector{false, true} : std::vector{false};
+    for (const bool inside : judged) survey.judge_bandwidth(inside, rules[inside], findings_);
+    for (const bool inside : judged)
+      survey.judge_latency(inside, (session_.on_cuda() ? kGpuSizes : kCpuSizes).hop_s, findings_);
     share_routes({});
+    return survey;
   }
 
   // On rank 0, once.
-  LinksResult conclude(const RouteProbe& probe) {
+  LinksResult conclude(const RouteSurvey& survey, const RouteProbe& probe) {
     name_ranks_off_the_fabric();
     const SharesOfPeaks shares =
         session_.hardware() == nullptr
@@ -122,22 +111,20 @@ class LinkTest {
             : compare_with_peaks(devices_, *session_.hardware(), session_.measures_gpus(), findings_);
     record_slow_parts();
     record_shortfalls();
+    session_.add_findings(std::move(recorded_), "links" + links_flags(session_, options_, request_));
     LinksResult result{.outcome = {.name = "links", .status = Status::Pass},
                        .cleared = findings_.cleared,
-                       .wrong = name_corrupting_ranks(),
-                       .inside_nodes = summarise(true, probe),
-                       .between_nodes = summarise(false, probe),
+                       .wrong = name_corrupting_ranks(survey.wrong()),
+                       .inside_nodes = summarise(survey, true, probe),
+                       .between_nodes = summarise(survey, false, probe),
                        .shares = shares,
-                       .rounds = rounds_,
                        .nccl_launch_order = session_.nccl_launch_order(),
-                       .devices = devices_,
-                       .matrix_gbs = rounded(gbs_, map_),
-                       .matrix_latency_s = rounded(latency_, map_)};
-    for (int rank = 0; rank < control_.size(); ++rank) result.members.push_back({rank, hosts_[rank]});
+                       .devices = devices_};
+    survey.write_to(result);
     std::set<std::string> suspects;
     std::vector<std::string> reasons;
     for (LinkFinding finding : findings_.named) {
-      finding.hosts = hosts_of(finding.ranks);
+      finding.hosts = hosts_of_ranks(finding.ranks, hosts_);
       suspects.insert(finding.hosts.begin(), finding.hosts.end());
       reasons.push_back(result.findings.emplace_back(std::move(finding)).text);
     }
@@ -153,37 +140,28 @@ class LinkTest {
   }
 
   // On rank 0.
-  Clues corrupted_routes() const {
+  Clues corrupted_routes(const RouteSurvey& survey) const {
     Clues clues;
-    for (const auto& [ends, count] : wrong_) {
+    for (const auto& [route, count] : survey.wrong()) {
       clues.push_back({Clue::Kind::Transfer,
-                       {ends.first, ends.second},
-                       fmt::format("{} elements arrived wrong {}", count,
-                                   describe_route({ends.first, ends.second}, hosts_))});
+                       {route.from, route.to},
+                       fmt::format("{} elements arrived wrong {}", count, describe_route(route, hosts_))});
     }
     return clues;
   }
 
  private:
-  std::vector<std::string> hosts_of(const std::vector<int>& ranks) const {
-    std::set<std::string> hosts;
-    for (const int rank : ranks) hosts.insert(hosts_[rank]);
-    return {hosts.begin(), hosts.end()};
-  }
-
   // False if it is allowed, and so only a warning.
   bool record(const Finding& finding) {
-    if (session_.add_finding(finding, "links" + links_flags(session_, options_, request_))) return true;
+    recorded_.push_back(finding);
+    if (session_.fails(finding)) return true;
     findings_.warnings.push_back(finding.message);
     return false;
   }
 
   void record_slow_parts() {
-    std::erase_if(findings_.named, [&](const LinkFinding& slow) {
-      const std::vector<std::string> hosts = hosts_of(slow.ranks);
-      const bool is_one = hosts.size() == 1;
-      return !record(make_finding(is_one ? "slow-host" : "slow-pair", hosts, is_one, slow.text, slow.ranks));
-    });
+    std::erase_if(findings_.named,
+                  [&](const LinkFinding& slow) { return !record(finding_of(slow, hosts_)); });
   }
 
   // What most hosts share is more likely the fault of their description, unless that was detected on one
@@ -191,7 +169,7 @@ class LinkTest {
   void record_shortfalls() {
     const size_t all = map_.ranks_by_host().size();
     for (const LinkFinding& low : findings_.below_reference) {
-      const std::vector<std::string> hosts = hosts_of(low.ranks);
+      const std::vector<std::string> hosts = hosts_of_ranks(low.ranks, hosts_);
       const bool names_hosts =
           !hosts.empty() && (2 * hosts.size() < all || (all == 1 && options_.hardware.empty()));
       if (record(names_hosts ? make_finding("below-reference", hosts, true, low.text, low.ranks)
@@ -213,26 +191,17 @@ class LinkTest {
   }
 
   // If even a healthy rank's best link is far below the line rate, no comparison between links can show it.
-  void judge_healthy_link(bool inside) {
-    std::vector<double> best;
-    for (int from = 0; from < control_.size(); ++from) {
-      double own = 0;
-      for (int to = 0; to < control_.size(); ++to) {
-        if (map_.has({from, to}) && map_.inside_a_node({from, to}) == inside)
-          own = std::max(own, gbs_[from][to]);
-      }
-      if (own > 0) best.push_back(own);
-    }
+  void judge_healthy_link(const RouteSurvey& survey, bool inside) {
+    const std::optional<double> best = survey.healthy_gbs(inside);
     const std::vector<int> all = first_ranks(control_.size());
     const std::optional<LeastRate> least =
         least_link_rate(session_.hardware(), {all, session_.nodes()}, inside,
                         static_cast<double>(message_bytes(session_, request_)), session_.sizes().hop_s);
-    if (!judges_ || !least || best.empty() || best[healthy_among(best)] >= least->gbs) return;
+    if (!judges_ || !least || !best || *best >= least->gbs) return;
     findings_.below_reference.push_back(
         {"link", inside ? all : std::vector<int>(),
          fmt::format("even the better links {} reach only {:.4g} GB/s, where at least {:.4g} is expected: {}",
-                     inside ? "inside nodes" : "between nodes", best[healthy_among(best)], least->gbs,
-                     least->reason)});
+                     inside ? "inside nodes" : "between nodes", *best, least->gbs, least->reason)});
   }
 
   void note_what_is_not_judged() {
@@ -255,85 +224,31 @@ class LinkTest {
   }
 
   // Collective. Everybody gets rank 0's.
-  std::vector<Direction> share_routes(const std::vector<Direction>& own) {
-    return session_.share("sharing what to measure again", own);
-  }
-
-  // Collective.
-  std::vector<RouteSample> measure(RouteProbe& probe, const std::vector<Direction>& routes, bool keep) {
-    std::vector<RouteSample> samples = probe.measure(routes);
-    for (size_t i = 0; session_.leads() && i < routes.size(); ++i) {
-      const auto [from, to] = routes[i];
-      if (samples[i].wrong > 0) wrong_[{from, to}] += samples[i].wrong;
-      if (!keep) continue;
-      gbs_[from][to] = std::max(gbs_[from][to], samples[i].gbs);
-      latency_[from][to] = std::min(latency_[from][to], samples[i].latency_s);
-    }
-    return samples;
-  }
-
-  std::vector<double> values_of(const SpeedMatrix& matrix, bool inside) const {
-    std::vector<double> values;
-    for (int from = 0; from < control_.size(); ++from) {
-      for (int to = 0; to < control_.size(); ++to) {
-        if (map_.has({from, to}) && map_.inside_a_node({from, to}) == inside)
-          values.push_back(matrix[from][to]);
-      }
-    }
-    return values;
-  }
+  Routes share_routes(const Routes& own) { return session_.share("sharing what to measure", own); }
 
   // Why the median link misses a threshold, or nothing.
-  std::string typical_shortfall(bool inside) const {
-    const std::vector<double> gbs = values_of(gbs_, inside);
-    if (gbs.empty()) return {};
+  std::string typical_shortfall(const RouteSurvey& survey, bool inside) const {
+    const std::optional<RouteSummary> routes = survey.summarise(inside);
+    if (!routes) return {};
     return options_.thresholds.shortfall(
-        inside ? "a typical link inside a node" : "a typical link between nodes", spread_of(gbs).median,
+        inside ? "a typical link inside a node" : "a typical link between nodes", routes->typical_gbs,
         line_rate_gbs(session_.hardware(), inside));
   }
 
-  void judge(RouteProbe& probe, bool inside, bool by_latency) {
-    const double added = (session_.on_cuda() ? kGpuSizes : kCpuSizes).hop_s;
-    RouteCase routes{.figure = by_latency ? "latency" : "bandwidth",
-                     .speeds = by_latency ? latency_ : gbs_,
-                     .map = map_,
-                     .inside = inside,
-                     .share = by_latency ? kLatencyShare : share_,
-                     .skips_named = by_latency};
-    routes.measure = [&](const std::vector<Direction>& chosen, bool of_suspect) {
-      std::vector<double> speeds;
-      for (const RouteSample& sample : measure(probe, share_routes(chosen), of_suspect))
-        speeds.push_back(by_latency ? 1 / (sample.latency_s + added) : sample.gbs);
-      return speeds;
-    };
-    routes.shown = [&](double speed) {
-      return by_latency ? format_seconds(std::max(1 / speed - added, 0.0))
-                        : fmt::format("{:.4g} GB/s", speed);
-    };
-    if (by_latency) {
-      for (std::vector<double>& row : routes.speeds) {
-        for (double& value : row) value = 1 / (value + added);
-      }
-    } else {
-      routes.rated = line_rate_gbs(session_.hardware(), inside);
-      routes.is_flat = routes.rated && !lacks_nvlink(*session_.hardware());
-      routes.follows_spread = !request_.tolerance;
-      // If the median misses the threshold, half of the routes need no second look to say so.
-      if (typical_shortfall(inside).empty()) routes.floor = options_.thresholds.least_gbs(routes.rated);
-    }
-    if (judge_routes(std::move(routes), findings_)) return;
-    (by_latency ? findings_.warnings : findings_.general)
-        .push_back(
-            fmt::format("the {} of too many links {} is poor beside other traffic and fine alone, so a "
-                        "fault could hide among them",
-                        by_latency ? "latency" : "bandwidth", inside ? "inside nodes" : "between nodes"));
+  RouteRules rules_for(bool inside) const {
+    const std::optional<double> rated = line_rate_gbs(session_.hardware(), inside);
+    return {.share = share_,
+            .floor = options_.thresholds.least_gbs(rated),
+            .rated = rated,
+            .is_flat = rated && !lacks_nvlink(*session_.hardware()),
+            .follows_spread = !request_.tolerance};
   }
 
   void name_ranks_off_the_fabric() {
     std::map<std::string, std::vector<int>> by_host;
     for (const int rank : session_.ranks_off_the_fabric()) by_host[hosts_[rank]].push_back(rank);
     for (const auto& [host, ranks] : by_host) {
-      const bool whole = ranks == map_.ranks_by_host()[map_.host_of(ranks.front())];
+      const bool whole = ranks == map_.ranks_beside(ranks.front());
       const std::string what = whole ? "host" : "device";
       findings_.named.push_back(
           {what, ranks,
@@ -342,33 +257,32 @@ class LinkTest {
   }
 
   // Returns the wrong elements in all.
-  int64_t name_corrupting_ranks() {
+  int64_t name_corrupting_ranks(const std::map<Direction, int64_t>& wrong) {
     int64_t total = 0;
-    std::vector<Direction> routes;
-    for (const auto& [ends, count] : wrong_) {
-      routes.push_back({ends.first, ends.second});
+    Routes routes;
+    for (const auto& [route, count] : wrong) {
+      routes.push_back(route);
       total += count;
     }
     std::vector<LinkFinding> first;
-    for (const auto& [what, ranks, route, unused] : diagnose_corruption(routes, hosts_)) {
+    for (const auto& [what, ranks, route] : blame_routes(routes, map_)) {
       first.push_back({what, ranks,
                        fmt::format("{} corrupts data: {} elements arrived wrong {}",
-                                   describe_culprit(what, ranks, hosts_), wrong_.at({route.from, route.to}),
+                                   describe_culprit(what, ranks, hosts_), wrong.at(route),
                                    describe_route(route, hosts_))});
     }
     findings_.named.insert(findings_.named.begin(), first.begin(), first.end());
     return total;
   }
 
-  std::optional<RouteSummary> summarise(bool inside, const RouteProbe& probe) const {
-    const std::vector<double> gbs = values_of(gbs_, inside);
-    if (gbs.empty()) return std::nullopt;
-    const Spread rate = spread_of(gbs);
-    RouteSummary summary{rate.median, rate.least, rate.most, spread_of(values_of(latency_, inside)).median};
+  std::optional<RouteSummary> summarise(const RouteSurvey& survey, bool inside,
+                                        const RouteProbe& probe) const {
+    std::optional<RouteSummary> summary = survey.summarise(inside);
+    if (!summary) return summary;
     if (const int channels = probe.channels_per_peer(inside); channels > 0)
-      summary.p2p_channels_per_peer = channels;
+      summary->p2p_channels_per_peer = channels;
     if (const std::optional<double> wire = line_rate_gbs(session_.hardware(), inside))
-      summary.ceiling = {*wire, rate.median / *wire};
+      summary->ceiling = {*wire, summary->typical_gbs / *wire};
     return summary;
   }
 
@@ -382,11 +296,9 @@ class LinkTest {
   double share_;
   bool judges_;
 
-  int rounds_ = 0;
-  SpeedMatrix gbs_, latency_;
-  std::map<std::pair<int, int>, int64_t> wrong_;  // by sender and receiver
   std::vector<DeviceRates> devices_;
   Findings findings_;
+  std::vector<Finding> recorded_;
 };
 
 // A rail is a rank's place on its host. On uneven hosts some NICs would meet none, or the wrong one.
@@ -411,6 +323,9 @@ Footprint check_links(Session& session, const Options& options, const LinksReque
              "use a smaller --bytes");
   if (options.thresholds.any() && control.size() == 1)
     throw UsageError("one rank has no link to hold to a threshold");
+  if (request.all_pairs && control.size() > kMostRanksOfAMatrix)
+    throw UsageError("--all-pairs takes at most {} ranks, and the job has {}", kMostRanksOfAMatrix,
+                     control.size());
   if (session.rail_only()) check_even_hosts(control.hosts());
   check_rates_known(options.thresholds, session.hardware(), {first_ranks(control.size()), session.nodes()});
   return footprint;
@@ -428,14 +343,19 @@ void run_links(Session& session, const Options& options, const LinksRequest& req
   Clues corrupted;
   {
     Compute compute(session.backend(), footprint.device_bytes, control.progress(), footprint.pinned_bytes);
-    const RouteMap map(control.hosts(), session.nodes(), session.rail_only());
+    // Each round of a burn-in takes another sample.
+    const RouteMap map(
+        control.hosts(), session.nodes(),
+        {session.rail_only(), request.all_pairs, static_cast<uint64_t>(session.stage().round)});
     LinkTest test(session, options, compute, map, request);
     test.test_devices(devices);
     RouteProbe routes(session, compute, map, bytes, options.warmup.value_or(0), iters);
-    test.test_routes(routes);
+    const std::optional<RouteSurvey> survey = test.test_routes(routes);
     session.reset_links();
-    if (session.leads()) result = test.conclude(routes);
-    corrupted = test.corrupted_routes();
+    if (survey) {
+      result = test.conclude(*survey, routes);
+      corrupted = test.corrupted_routes(*survey);
+    }
   }
   if (session.share("sharing the verdict", !corrupted.empty())) {
     investigate(session, corrupted, devices.gemm_dtype(), false);
@@ -467,6 +387,8 @@ void declare_links(const Command& command) {
                 if (request->tolerance < 0.01 || request->tolerance > 0.99)
                   throw UsageError("{} needs a share from 1% to 99%, not '{}'", flag, text);
               });
+  flags.toggle("--all-pairs", request->all_pairs,
+               "Measure every pair of more than 256 ranks too, not a sample");
   command.add_timing_flags();
   command.add_threshold_flags();
   command.add_cluster_flags();

@@ -39,6 +39,7 @@ void print_links(const LinksResult& result) {
              table::counted(result.members.size(), "rank"), table::counted(result.rounds, "round"),
              table::bytes(result.bytes), table::status(result.outcome));
   print_matrix(result);
+  if (result.routes) row("routes", fmt::format("a sample of {}", result.routes->gbs.size()));
   if (result.inside_nodes) print_routes("inside nodes", *result.inside_nodes);
   if (result.between_nodes) print_routes("between nodes", *result.between_nodes);
   for (const DeviceRate& rate : kDeviceRates) {

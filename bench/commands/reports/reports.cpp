@@ -10,7 +10,7 @@ namespace {
 class PassedCommand {
  public:
   PassedCommand(const Command& command, Text files) : flags_(command.flags("Options")) {
-    flags_.positional(files, given_->files, "Result files, their folders, or logs of nccl-tests or OSU");
+    flags_.positional(files, given_->files, "Result files, their folders, or benchmarks' logs");
     command.runs([given = given_] {
       return Work{.alone = [given](const Options& options) { return run(options.command, *given); }};
     });
@@ -32,6 +32,7 @@ class PassedCommand {
 
   void add_log_flags() const {
     value("--collective", "NAME", "For a log that does not name it, where its columns leave a doubt");
+    value("--hardware", "NAME", "What a log's cluster should reach: a preset, or a result file");
     value("--ranks", "N", "For a log that does not say how many ran");
   }
 

@@ -89,6 +89,7 @@ std::vector<StageRequest> preset_stages(const std::string& preset_name, int rank
   const auto add_step = [&](const std::string& name, const std::string& flags,
                             const std::string& skip_reason) {
     add("step " + name, fmt::format("step {}{}", preset.step, flags), skip_reason);
+    stages.back().is_brief = !preset.thorough;
   };
   add_step("ddp", "", "");
   add_step("zero1", " --zero 1", if_alone);

@@ -58,6 +58,7 @@ Options options_of(CommandTable commands, const StageRequest& request, bool of_p
   Thresholds& own = options.thresholds;
   own.min_efficiency = std::max(own.min_efficiency, suite.thresholds.min_efficiency);
   if (options.command == "collectives") own.min_busbw = std::max(own.min_busbw, suite.thresholds.min_busbw);
+  options.job.is_brief = request.is_brief;
   options.hardware = suite.hardware;
   options.backend = suite.backend;
   options.threads = suite.threads;

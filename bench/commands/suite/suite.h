@@ -16,6 +16,7 @@ struct StageRequest {
   std::vector<std::string> arguments;
   Settings settings;        // the later wins
   std::string skip_reason;  // set if a preset's stage does not fit the ranks
+  bool is_brief = false;
 };
 
 // "quick", "ci", "acceptance" or "prolog". `rails` is the ranks of a host on a rail-only network, and

@@ -36,6 +36,15 @@ std::vector<ExpertChoices> share_choices(Control& control, const Job& job, const
       control.broadcast("sharing the baseline's routing", pack(reference.choices), ranks));
 }
 
+// For the first of `ranks`.
+std::vector<std::string> gather_tensors(Control& control, std::string own, const std::vector<int>& ranks) {
+  const char* label = "gathering the step's tensors";
+  const bool judges = control.rank() == ranks.front();
+  const std::string known = control.broadcast(label, judges ? pack(digests_of(own)) : "", ranks);
+  if (!judges) own = without_copies(own, unpack<std::vector<uint64_t>>(known));
+  return control.gather(label, std::move(own), ranks);
+}
+
 }  // namespace
 
 Job in_fp64(Job job) {
@@ -105,9 +114,8 @@ std::optional<TrialResult> try_layout(Control& control, Backend& backend, const 
     }
     const bool last = step == kVerifiedSteps;
     if (last) account = accountant.account(job, compute, trainer, trainer.routing().read_counts(compute));
-    std::vector<std::string> parts = control.gather(
-        "gathering the step's tensors",
-        observe(compute, trainer, last ? trainer.sync_weights() : std::vector<Shard>()), ranks);
+    std::vector<std::string> parts = gather_tensors(
+        control, observe(compute, trainer, last ? trainer.sync_weights() : std::vector<Shard>()), ranks);
     if (!judges) continue;
 
     const Snapshot snapshot = assemble(job, parameters, std::move(parts), ranks);

@@ -171,15 +171,15 @@ Clues probe_everything(Session& session, DType dtype, bool with_experts) {
 std::string record_blame(Session& session, const Clues& clues) {
   const std::vector<Finding> findings =
       session.leads() ? blame(clues, session.control().hosts()) : std::vector<Finding>();
-  for (const Finding& finding : findings) session.add_finding(finding);
+  session.add_findings(findings);
   return session.share("sharing the verdict", findings.empty() ? "" : findings.front().message);
 }
 
 void judge_devices_of(Session& session, const Job& job, uint64_t seed, Outcome& outcome) {
-  for (const Finding& straggler : check_pace(session)) {
-    if (session.add_finding(straggler) && outcome.status == Status::Pass)
-      outcome.set(Status::Slow, straggler.message);
-  }
+  const std::vector<Finding> stragglers = check_pace(session);
+  session.add_findings(stragglers);
+  if (!stragglers.empty() && session.fails(stragglers.front()) && outcome.status == Status::Pass)
+    outcome.set(Status::Slow, stragglers.front().message);
   const Clues clues = check_arithmetic(session, job.dtype, job.model.experts.count > 0, seed);
   if (!clues.empty()) outcome.set(Status::Fail, record_blame(session, clues));
 }

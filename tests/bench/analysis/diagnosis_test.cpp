@@ -5,10 +5,11 @@
 #include <fmt/ranges.h>
 #include <gmock/gmock.h>
 
+#include <bit>
 #include <set>
 
 #include "bench/analysis/links/devices.h"
-#include "bench/analysis/links/remeasure.h"
+#include "bench/analysis/links/survey.h"
 #include "bench/cluster/hardware.h"
 #include "kernels/random.h"
 
@@ -40,7 +41,7 @@ TEST(Rounds, MeasureEveryRouteOnceAndKeepAHostToOneOther) {
     SCOPED_TRACE(letters);
     std::vector<std::string> hosts;
     for (const char letter : letters) hosts.emplace_back(1, letter);
-    const RouteMap map(hosts, hosts, false);
+    const RouteMap map(hosts, hosts, {});
     std::set<std::pair<int, int>> measured;
     for (int turn = 0; turn < map.turns(); ++turn) {
       std::set<int> busy;
@@ -55,23 +56,28 @@ TEST(Rounds, MeasureEveryRouteOnceAndKeepAHostToOneOther) {
   }
 }
 
-// Who is blamed for the routes between hosts, under 10% of noise.
-std::vector<std::string> blame(int nodes, int per_node, const std::function<double(int, int)>& speed) {
-  const int ranks = nodes * per_node;
-  std::vector<std::string> hosts(ranks);
-  SpeedMatrix speeds(ranks, std::vector<double>(ranks));
-  for (int from = 0; from < ranks; ++from) {
-    hosts[from] = std::to_string(from / per_node);
-    for (int to = 0; to < ranks; ++to)
-      speeds[from][to] = speed(from, to) * (0.9 + 0.1 * random_unit(from, to));
-  }
-  std::vector<std::string> found;
-  for (const Suspicion& each : diagnose(
-           speeds, hosts, [&](int a, int b) { return hosts[a] != hosts[b]; }, 0.7)) {
-    EXPECT_LT(speeds[each.probe.from][each.probe.to], 0.7 * speeds[each.reference.from][each.reference.to]);
-    found.push_back(fmt::format("{} {}", each.what, fmt::join(each.ranks, ",")));
-  }
-  return found;
+std::vector<std::string> host_names(int hosts, int per_host, const std::string& prefix = "") {
+  std::vector<std::string> names(static_cast<size_t>(hosts) * per_host);
+  for (int rank = 0; rank < std::ssize(names); ++rank) names[rank] = prefix + std::to_string(rank / per_host);
+  return names;
+}
+
+// Who is blamed for the routes between hosts, or for those `inside` them, under 10% of noise.
+std::vector<std::string> blame(int hosts, int per_host, const std::function<double(int, int)>& speed,
+                               bool inside = false) {
+  const RouteMap map(host_names(hosts, per_host), host_names(hosts, per_host), {});
+  uint64_t clock = 0;
+  RouteSurvey survey(map, [&](const Routes& routes) {
+    std::vector<RouteSample> samples;
+    for (const auto [from, to] : routes)
+      samples.push_back({speed(from, to) * (0.9 + 0.1 * random_unit(0, ++clock))});
+    return samples;
+  });
+  Findings findings;
+  survey.judge_bandwidth(inside, {.share = 0.7}, findings);
+  for (const LinkFinding& each : findings.named)
+    findings.general.push_back(fmt::format("{} {}", each.what, fmt::join(each.ranks, ",")));
+  return findings.general;
 }
 
 auto slow_at(const std::set<int>& ranks) {
@@ -123,20 +129,37 @@ TEST(Diagnosis, KnowsNearFromFar) {
                     [&](int from, int to) {
                       return (from == 5 || to == 5) && from / 4 != to / 4 ? 1 : leaves(from, to);
                     }),
-              ElementsAre("host 5"));
+              ElementsAre("uplink 5"));
+}
+
+TEST(Diagnosis, KnowsAMeshFromABrokenLink) {
+  const auto cube = [](int from, int to) {
+    return std::popcount(static_cast<unsigned>(from ^ to)) == 1 ? 4.0 : 1.0;
+  };
+  EXPECT_THAT(blame(2, 8, cube, true), IsEmpty());
+  EXPECT_THAT(blame(
+                  2, 8, [&](int from, int to) { return from + to == 1 ? 1 : cube(from, to); }, true),
+              ElementsAre("link 0,1"));
+  EXPECT_THAT(blame(
+                  2, 8, [&](int from, int to) { return cube(from, to) / (from < 8 ? 1 : 2); }, true),
+              ElementsAre("host 8,9,10,11,12,13,14,15"));
+}
+
+TEST(Diagnosis, ARailThatIsSlowOnAllHostsMakesNoneOfThemBad) {
+  EXPECT_THAT(blame(4, 2, slow_at({1, 3, 5, 7})), ElementsAre("uplink 1,3,5,7"));
 }
 
 TEST(Diagnosis, LaysCorruptionOnTheRankThatAllItsRoutesShare) {
   const auto named = [](const std::function<bool(int, int)>& corrupts) {
     const std::vector<std::string> hosts{"a", "a", "b", "b", "c", "c"};
     std::vector<Direction> routes;
-    const RouteMap map(hosts, hosts, false);
+    const RouteMap map(hosts, hosts, {});
     for (int turn = 0; turn < map.turns(); ++turn) {
       std::ranges::copy_if(map.routes_in(turn), std::back_inserter(routes),
                            [&](const Direction& route) { return corrupts(route.from, route.to); });
     }
     std::vector<std::string> found;
-    for (const Suspicion& each : diagnose_corruption(routes, hosts))
+    for (const Culprit& each : blame_routes(routes, map))
       found.push_back(describe_culprit(each.what, each.ranks, hosts));
     return found;
   };
@@ -182,29 +205,15 @@ struct Cluster {
   }
 
   Findings judge() const {
-    const int ranks = hosts * per_host;
     uint64_t clock = 0;
-    const auto names = [&](int size) {
-      std::vector<std::string> all(ranks);
-      for (int rank = 0; rank < ranks; ++rank) all[rank] = fmt::format("n{}", rank / size);
-      return all;
-    };
-    RouteCase routes{.speeds = SpeedMatrix(ranks, std::vector<double>(ranks)),
-                     .map = {names(per_host), names(per_host), rail_only},
-                     .share = 0.7,
-                     .floor = floor,
-                     .rated = rated,
-                     .is_flat = rated.has_value(),
-                     .follows_spread = follows_spread};
-    for (int turn = 0; turn < routes.map.turns(); ++turn) {
-      const std::vector<Direction> all = routes.map.routes_in(turn);
-      const std::vector<double> speeds = measure(all, clock);
-      for (size_t i = 0; i < all.size(); ++i) routes.speeds[all[i].from][all[i].to] = speeds[i];
-    }
-    routes.measure = [&](const std::vector<Direction>& chosen, bool) { return measure(chosen, clock); };
-    routes.shown = [](double speed) { return fmt::format("{:.0f}", speed); };
+    const RouteMap map(host_names(hosts, per_host, "n"), host_names(hosts, per_host), {rail_only});
+    RouteSurvey survey(map, [&](const Routes& routes) {
+      std::vector<RouteSample> samples;
+      for (const double speed : measure(routes, clock)) samples.push_back({speed});
+      return samples;
+    });
     Findings findings;
-    if (!judge_routes(routes, findings)) findings.general.emplace_back("unsettled");
+    survey.judge_bandwidth(false, {0.7, floor, rated, rated.has_value(), follows_spread}, findings);
     return findings;
   }
 
@@ -234,7 +243,7 @@ TEST(Remeasurement, APathBetweenLeavesIsFarOrBroken) {
         EXPECT_THAT(cluster.reasons(), IsEmpty()) << far;
       }
       cluster.far = 29;
-      EXPECT_THAT(cluster.judge().notes, testing::Contains(StartsWith("the path between")));
+      EXPECT_THAT(cluster.judge().notes, testing::Contains(HasSubstr("along rails")));
       cluster.floor = 40;
       EXPECT_THAT(cluster.reasons(), ElementsAre(HasSubstr("below the threshold")));
       cluster.far = 4.8;
@@ -249,8 +258,11 @@ TEST(Remeasurement, APathBetweenLeavesIsFarOrBroken) {
 
 TEST(Remeasurement, WhereTheHardwareIsKnownNoPathMayBeHalfAsFast) {
   EXPECT_THAT((Cluster{.far = 24, .rated = 50}.reasons()), ElementsAre(StartsWith("the path between")));
-  EXPECT_THAT((Cluster{.across_rails = 24, .rated = 50}.reasons()), ElementsAre(HasSubstr("is slow")));
+  EXPECT_THAT((Cluster{.across_rails = 24, .rated = 50}.reasons()), ElementsAre(HasSubstr("are slow")));
   EXPECT_THAT((Cluster{.far = 40, .across_rails = 40, .rated = 50}.reasons()), IsEmpty());
+  EXPECT_THAT((Cluster{.far = 40, .rated = 50, .follows_spread = true}.reasons()),
+              ElementsAre(StartsWith("the path between")));
+  EXPECT_THAT((Cluster{.across_rails = 40, .rated = 50, .follows_spread = true}.reasons()), IsEmpty());
   EXPECT_THAT((Cluster{.uplinks = 384, .rated = 50}.reasons()), IsEmpty());
 }
 
@@ -322,7 +334,8 @@ TEST(Remeasurement, OnARailOnlyNetworkOnlyRailsAreJudged) {
 }
 
 TEST(Remeasurement, WhatCannotBeClearedOfCongestionDoesNotPass) {
-  EXPECT_THAT((Cluster{.per_host = 8, .uplinks = 48}.reasons()), testing::Contains("unsettled"));
+  EXPECT_THAT((Cluster{.per_host = 8, .uplinks = 48}.reasons()),
+              testing::Contains(HasSubstr("a fault could hide")));
 }
 
 // Four GPUs, of which the last has `share` of the others' copies from the host.
@@ -336,13 +349,36 @@ TEST(Devices, AFarBufferExcusesSomewhatSlowCopies) {
   const auto named_and_warned = [](std::vector<DeviceRates> devices) {
     Findings findings;
     judge_devices(
-        devices, true, 0.7, [&](int rank, size_t rate) { return devices[rank].*kDeviceRates.at(rate).value; },
+        devices, true, 0.7,
+        [&](const std::vector<int>& ranks, size_t rate) {
+          return std::vector{devices[ranks.front()].*kDeviceRates.at(rate).value};
+        },
         findings);
     return fmt::format("{} {}", findings.named.size(), findings.warnings.size());
   };
   EXPECT_EQ(named_and_warned(devices_with(0.5, {0})), "1 0");
   EXPECT_EQ(named_and_warned(devices_with(0.5, {0, 1})), "0 1");
   EXPECT_EQ(named_and_warned(devices_with(0.2, {0, 1})), "1 0");
+}
+
+TEST(Devices, TheSuspectsOfALargeJobAreMeasuredTogether) {
+  std::vector<DeviceRates> devices;
+  for (const std::string& host : host_names(64, 8)) {
+    const auto rank = static_cast<int>(devices.size());
+    devices.push_back({rank, host, "H100", {0}, "bf16", rank % 16 < 2 ? 300e12 : 650e12, 2800, 55});
+  }
+  int turns = 0;
+  const auto measure = [&](const std::vector<int>& ranks, size_t rate) {
+    ++turns;
+    std::vector<double> values;
+    values.reserve(ranks.size());
+    for (const int rank : ranks) values.push_back(devices[rank].*kDeviceRates.at(rate).value);
+    return values;
+  };
+  Findings findings;
+  judge_devices(devices, true, 0.7, measure, findings);
+  EXPECT_EQ(findings.named.size(), 64);
+  EXPECT_EQ(turns, 3 * (2 + 1));
 }
 
 TEST(Devices, FarBelowTheirPeakAreAFinding) {

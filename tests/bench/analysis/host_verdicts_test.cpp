@@ -54,6 +54,14 @@ std::vector<std::string> with_port(const ErrorCounters& errors, double seconds =
   return in_brief(judge_health(devices, seconds));
 }
 
+TEST(Health, AHostThatHasLostNvlsIsNamed) {
+  std::vector<RankDevice> devices = healthy_hosts(3);
+  devices[0].transports.emplace_back("NVLS");
+  EXPECT_THAT(judge_transports(devices), IsEmpty());
+  devices[1].transports.emplace_back("NVLS/failed");
+  EXPECT_THAT(in_brief(judge_transports(devices)), ElementsAre("fail nvls-off b"));
+}
+
 TEST(Health, WhatIsUnknownOrOldRaisesNothing) {
   EXPECT_THAT(with_gpu({}), IsEmpty());
   EXPECT_THAT(with_gpu({.pcie_width_max = 16}), IsEmpty());

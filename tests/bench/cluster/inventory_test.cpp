@@ -40,6 +40,11 @@ TEST(NcclLog, YieldsTheTransports) {
               ElementsAre("NET/IBext_v8/GDRDMA", "NET/Socket", "NVLS", "P2P/CUMEM", "SHM"));
   EXPECT_EQ(report.network, "IBext_v8");
   EXPECT_THAT(
+      report_of("NCCL INFO Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 : CUDA "
+                "error 1 'invalid argument'. Proceeding without NVLS support.")
+          .transports,
+      ElementsAre(kFailedNvls));
+  EXPECT_THAT(
       report_of("NCCL INFO 2 coll channels, 0 collnet channels, 0 nvls channels, 2 p2p channels").transports,
       IsEmpty());
 }

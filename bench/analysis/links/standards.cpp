@@ -1,0 +1,74 @@
+#include "bench/analysis/links/standards.h"
+
+#include <algorithm>
+
+#include "bench/analysis/links/diagnosis.h"
+
+namespace shardbench {
+namespace {
+
+constexpr size_t kFewestPeers = 3;
+// Above the half that a cable at the next lower speed leaves.
+constexpr double kFlatShare = 0.6;
+// What noise may add to the best of many measurements.
+constexpr double kLuck = 1 + kLeastTolerance / 2;
+
+// Each end's best route and its median one.
+struct Peers {
+  std::vector<MeasuredRoute> best, typical;
+
+  void add(const std::vector<MeasuredRoute>& routes) {
+    if (routes.empty()) return;
+    best.push_back(routes.front());
+    typical.push_back(routes[routes.size() / 2]);
+  }
+};
+
+std::vector<double> speeds_of(const std::vector<MeasuredRoute>& routes) {
+  std::vector<double> speeds(routes.size());
+  std::ranges::transform(routes, speeds.begin(), &MeasuredRoute::speed);
+  return speeds;
+}
+
+// In a sample not every rank meets a near partner, so where near may be faster, far is the standard.
+Standard standard_of(const Peers& peers, bool may_lack_near_partner, double share) {
+  const MeasuredRoute best = peers.best[healthy_among(speeds_of(peers.best))];
+  if (!may_lack_near_partner) return {best.route, best.speed, share};
+  const MeasuredRoute typical = peers.typical[healthy_among(speeds_of(peers.typical))];
+  return {typical.route, std::min(best.speed, kLuck * typical.speed), share};
+}
+
+}  // namespace
+
+Standards::Standards(const Inquiry& inquiry) : map_(&inquiry.map()), rules_(inquiry.rules()) {
+  const std::vector<std::vector<MeasuredRoute>> ends = inquiry.routes_by_end();
+  Peers all;
+  std::vector<Peers> rails(map_->ranks_by_rail().size());
+  for (size_t end = 0; end < ends.size(); ++end) {
+    all.add(ends[end]);
+    rails[map_->rail_of(static_cast<int>(end / 2))].add(ends[end]);
+  }
+  // What is faster than the line rate is no route of that network, and may be NVLink between near hosts.
+  const bool is_level =
+      rules_.is_flat && standard_of(all, false, 1).speed <= kLuck * rules_.rated.value_or(0);
+  const bool may_lack_near_partner = map_->is_sampled() && !inquiry.inside() && !is_level;
+  overall_ = standard_of(all, may_lack_near_partner, rules_.share);
+  by_rail_.assign(rails.size(), overall_);
+  for (size_t rail = 0; rail < rails.size() && rules_.follows_spread; ++rail) {
+    if (rails[rail].best.size() < 2 * kFewestPeers) continue;
+    const Standard own =
+        standard_of(rails[rail], may_lack_near_partner, 1 - tolerance_for({speeds_of(rails[rail].best)}));
+    if (own.bar() > overall_.bar()) by_rail_[rail] = own;
+  }
+}
+
+Standard Standards::promised(const Direction& route) const {
+  if (!rules_.is_flat || !rules_.rated) return {};
+  const Standard& own = of_rank(route.from);
+  if (!map_->inside_a_node(route) && map_->along_a_rail(route) && own.speed <= kLuck * *rules_.rated)
+    return own;
+  const double speed = std::min(overall_.speed, *rules_.rated);
+  return {overall_.control, speed, std::min(rules_.share, kFlatShare), speed / overall_.speed};
+}
+
+}  // namespace shardbench

@@ -1,0 +1,28 @@
+// What healthy routes reach, going by the ranks' best ones. A rank's best route is its least noisy figure,
+// and depends on no partner.
+#pragma once
+
+#include "bench/analysis/links/inquiry.h"
+
+namespace shardbench {
+
+class Standards {
+ public:
+  // The inquiry must have an open route.
+  explicit Standards(const Inquiry& inquiry);
+
+  // From all ranks, with the wide share.
+  const Standard& overall() const { return overall_; }
+  // Or from those of its rail, with a share that follows their spread, if that asks for more.
+  const Standard& of_rank(int rank) const { return by_rail_[map_->rail_of(rank)]; }
+  // What the hardware promises this route, however far its ends are apart. Its speed is 0 if nothing.
+  Standard promised(const Direction& route) const;
+
+ private:
+  const RouteMap* map_;
+  RouteRules rules_;
+  Standard overall_;
+  std::vector<Standard> by_rail_;
+};
+
+}  // namespace shardbench
