@@ -14,6 +14,7 @@ from .compare import command as comparing
 from .logs.collectives import NCCL_COLLECTIVES
 from .logs.sweep import MOST_RANKS
 from .outputs import Kind, is_of_kind, say
+from .quantities import path
 from .results import BadInput, ExitCode
 from .units import one_line
 
@@ -27,12 +28,6 @@ def rank_count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,7}", text) or not 1 <= int(text) <= MOST_RANKS:
         raise argparse.ArgumentTypeError(f"needs a whole number from 1 to {MOST_RANKS}, not '{text}'")
     return int(text)
-
-
-def path(text: str) -> Path:
-    if not text:
-        raise argparse.ArgumentTypeError("is empty")
-    return Path(text)
 
 
 def make_parser(name: str) -> Parser:

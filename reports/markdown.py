@@ -4,8 +4,10 @@ import html
 import re
 from collections.abc import Sequence
 
+from .compare.ranking import Ranking
+from .compare.standings import figures_table, places_table, ranking_overview
+from .compare.summary import COLUMNS, all_findings, rows_of
 from .compare.verdict import Comparison
-from .compare.writers import RATIO_COLUMNS, ratio_rows
 from .findings import Finding
 from .overview import Overview, caveats_of
 from .records import Difference
@@ -50,20 +52,27 @@ def run_summary(overview: Overview) -> str:
     return "\n".join(lines)
 
 
+def _ranking_summary(ranking: Ranking) -> list[str]:
+    overview = ranking_overview(ranking)
+    lines = [f"## RANKING: {escaped(overview.verdict)}", "", escaped(overview.summary), ""]
+    lines += [f"Setting: {escaped(overview.setting)}", "", *_caveats(overview.caveats)]
+    for columns, *rows in (places_table(ranking), figures_table(ranking.heats)):
+        lines += _table(columns, rows)
+    return lines + _findings(overview.findings)
+
+
 def comparison_summary(
-    comparisons: list[Comparison], titles: list[str], differences: list[Difference]
+    comparisons: list[Comparison], titles: list[str], differences: list[Difference], ranking: Ranking | None
 ) -> str:
-    lines = []
+    lines = _ranking_summary(ranking) if ranking else []
     for comparison in comparisons:
-        lines += [
-            f"## {comparison.verdict.upper()}: {escaped(comparison.title)} against {escaped(titles[0])}",
-            "",
-        ]
+        title = escaped(f"{comparison.title} against {comparison.base_title}")
+        heading = f"### Exit code {comparison.exit_code:d}" if ranking else f"## {comparison.verdict.upper()}"
+        lines += [f"{heading}: {title}", ""]
         lines += [f"{comparison.summary} The tolerance is {comparison.tolerance_text}.", ""]
         lines += _caveats(list(dict.fromkeys(caveats_of(comparison.base) + caveats_of(comparison.new))))
-        lines += _findings(comparison.findings())
-        rows = sorted(ratio_rows(comparison), key=lambda row: row[-1] != "slower")
-        lines += _table(RATIO_COLUMNS, rows)
+        lines += _findings(all_findings(comparison))
+        lines += _table(COLUMNS, [row.cells for row in rows_of(comparison)])
     lines += _table(
         ("What differs", *titles), [(difference.name, *difference.values) for difference in differences]
     )

@@ -1,8 +1,9 @@
-"""How every flag reads a size, a duration or a share. tests/vectors/quantities.json states the rule."""
+"""How every flag reads a path, size, duration or share. tests/vectors/quantities.json states the rule."""
 
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Mapping
+from pathlib import Path
 
 QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?) ?([a-z%]*)", re.ASCII)
 SIZE_UNITS = {"": 1, "b": 1} | {
@@ -16,6 +17,12 @@ def _in_units(text: str, units: Mapping[str, int], expected: str) -> float:
     if not match or match[2] not in units or (value := float(match[1]) * units[match[2]]) >= 2**63:
         raise ArgumentTypeError(f"needs {expected}, not '{text}'")
     return value
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise ArgumentTypeError("is empty")
+    return Path(text)
 
 
 def size(text: str) -> int:

@@ -402,6 +402,7 @@ class ComparedCase(Result):
     time_ratio: float | None = None
     ratio_low: float | None = None
     ratio_high: float | None = None
+    rate_ratio: float | None = None
 
 
 KINDS: dict[str, type[Result]] = {"comparison": ComparedCase} | {
@@ -504,6 +505,7 @@ class RunFacts(Outcome):
     versions: dict[str, str] = field(default_factory=dict)
     hosts: Sequence[str] = ()
     devices: Sequence[Device] = ()
+    nvlink_domains: Sequence[Sequence[str]] = ()
     hardware: Named | None = None
     environment: dict[str, str] = field(default_factory=dict)
     fits: Sequence[Fit] = ()
@@ -526,6 +528,7 @@ class ComparisonFacts(Outcome):
     runs: Sequence[str]
     tolerance: float
     differences: Sequence[Difference]
+    warnings: Sequence[str] = ()
 
 
 @dataclass(kw_only=True)

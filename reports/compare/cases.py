@@ -1,34 +1,32 @@
 """The cases of a run, and which case of another run each one corresponds to."""
 
+import math
+import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
+from typing import TypeVar
 
-from ..curves import Variant
+from ..curves import REDUCING, Variant
 from ..logs.collectives import COLLECTIVES
-from ..records import Collective, Estimate, Links, Log, Result, Step, Verify
+from ..records import Collective, Estimate, Job, Log, Result, Step, Verify
 from ..results import Run
+from .noise import Timing
 
 PART_ALIGNMENT = 16  # each rank's part of a buffer is rounded down to this many bytes
 WIDEST_ELEMENT = 8
 WORST_FIRST = ("fail", "error", "slow", "skip", "pass")
-USUAL_REPEATS = 5  # for a log that has a spread, and has lost the line with its settings
-MOST_REPEATS = 10**9  # more would round a quantile of them to 1
+USUAL_ITERATIONS = 5  # for a log that has a spread, and has lost the line with its settings
+MOST_ITERATIONS = 10**9  # more would round a quantile of them to 1
+COPY = re.compile(r" #\d+$")  # a suite numbers the cases that it holds more than once
 
-
-@dataclass(frozen=True)
-class Timing:
-    seconds: float
-    least: float
-    most: float
-    samples: int  # 1 if the spread is not known
-    rounding: float = 0  # relative, of a printed figure
+T = TypeVar("T")
 
 
 def _times(result: Result) -> tuple[float | None, float | None, float | None, int | None]:
-    """The median, the least, the most, and the number of repeats."""
+    """The median, the least, the most, and the number of iterations."""
     if isinstance(result, Collective):
         return result.time_s, result.time_min_s, result.time_max_s, result.repeats
     if isinstance(result, Step):
@@ -36,9 +34,26 @@ def _times(result: Result) -> tuple[float | None, float | None, float | None, in
     return result.predicted_step_time_s if isinstance(result, Estimate) else None, None, None, None
 
 
-@dataclass
+def timing_of(results: Sequence[Result]) -> Timing | None:
+    timed = [(seconds, least, most, count) for seconds, least, most, count in map(_times, results) if seconds]
+    if not timed:
+        return None
+    rounding = max((r.time_rounding or 0 for r in results if isinstance(r, Collective)), default=0)
+    times = tuple(each[0] for each in timed)
+    spreads = [
+        (math.log(seconds / least), math.log(most / seconds), count or USUAL_ITERATIONS)
+        for seconds, least, most, count in timed
+        if least and most and least <= seconds <= most
+    ]
+    if not spreads:
+        return Timing(times, rounding=rounding)
+    below, above, iterations = map(median, zip(*spreads, strict=True))
+    return Timing(times, below, above, min(int(iterations), MOST_ITERATIONS), rounding)
+
+
+@dataclass(eq=False)
 class Case:
-    """More than one result if the run measured it again, as a burn-in or a log of several runs does."""
+    """More than one result if it was measured again, as in a burn-in, or by several baselines."""
 
     results: list[Result] = field(default_factory=list)
 
@@ -64,23 +79,15 @@ class Case:
 
     @property
     def size(self) -> int:
-        return next((result.bytes for result in self.collectives), 0)
+        first = self.results[0]
+        return first.bytes if isinstance(first, Collective) else 0
 
     @property
     def timing(self) -> Timing | None:
-        timed = [(seconds, *spread) for seconds, *spread in map(_times, self.results) if seconds]
-        if not timed:
-            return None
-        times, least, most, repeats = zip(*timed, strict=True)
-        rounding = max((result.time_rounding or 0 for result in self.collectives if result.time_s), default=0)
-        if not (any(least) and any(most)):
-            return Timing(median(times), min(times), max(times), len(times), rounding)
-        bounds = [*times, median(filter(None, least)), median(filter(None, most))]
-        samples = max(len(times), min(repeats[0] or USUAL_REPEATS, MOST_REPEATS))
-        return Timing(median(times), min(bounds), max(bounds), samples, rounding)
+        return timing_of(self.results)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pair:
     base: Case | None
     new: Case | None
@@ -92,34 +99,103 @@ class Pair:
         return case
 
 
-Sweeps = dict[tuple[Variant, bool], dict[int | None, dict[int, Case]]]  # then by ranks, then by size
+def _match(
+    ours: Sequence[T], theirs: Sequence[T], *keys: Callable[[T], Hashable]
+) -> list[tuple[T | None, T | None]]:
+    """One to one, by the first key, and what that leaves over by the next."""
+    partners: dict[int, T] = {}
+    spare = dict(enumerate(theirs))
+    for key in keys:
+        waiting = defaultdict(list)
+        for place in reversed(spare):
+            waiting[key(spare[place])].append(place)
+        for place, item in enumerate(ours):
+            if place not in partners and (found := waiting[key(item)]):
+                partners[place] = spare.pop(found.pop())
+    pairs: list[tuple[T | None, T | None]] = [(item, partners.get(place)) for place, item in enumerate(ours)]
+    return pairs + [(None, item) for item in spare.values()]
 
 
-def _sweeps(run: Run) -> Sweeps:
-    sweeps: Sweeps = defaultdict(lambda: defaultdict(lambda: defaultdict(Case)))
-    for result in filter(_is_sized, run.of_kind(Collective)):
-        sweeps[Variant.of(result), result.in_place][result.ranks][result.bytes].results.append(result)
-    return sweeps
+def copy_number(result: Result) -> str:
+    match = COPY.search(result.name)
+    return match[0] if match else ""
 
 
-def _is_sized(result: Collective) -> bool:
+@dataclass(frozen=True)
+class Sweep:
+    variant: Variant
+    in_place: bool
+    copy: str
+    ranks: int | None
+    cases: dict[int, Case]  # by size
+
+
+def is_sized(result: Collective) -> bool:
     """A size that was rounded down to nothing measures nothing."""
     return result.bytes > 0 or result.collective == "barrier"
 
 
-def _named_cases(run: Run) -> dict[Hashable, Case]:
+def sweeps_of(run: Run) -> list[Sweep]:
+    found: dict[tuple[Variant, bool, str, int | None], dict[int, Case]] = defaultdict(
+        lambda: defaultdict(Case)
+    )
+    for result in filter(is_sized, run.of_kind(Collective)):
+        key = Variant.of(result), result.in_place, copy_number(result), result.ranks
+        found[key][result.bytes].results.append(result)
+    return [Sweep(*key, dict(cases)) for key, cases in found.items()]
+
+
+def named_cases(run: Run) -> list[Case]:
     cases: dict[Hashable, Case] = defaultdict(Case)
     for result in run.results:
-        if isinstance(result, Collective) and (_is_sized(result) or result.status in ("pass", "skip")):
+        if isinstance(result, Collective) and (is_sized(result) or result.status in ("pass", "skip")):
             continue
-        if isinstance(result, Verify) and result.pattern:  # the name holds degrees, which follow the ranks
-            key: Hashable = (result.kind, result.pattern, result.model.name, result.dtype, result.fault)
-        elif isinstance(result, Log):
-            key = (result.kind, result.collective, result.status)
-        else:
-            key = (result.kind,) if isinstance(result, Links) else (result.kind, result.name_without_round)
-        cases[key].results.append(result)
-    return cases
+        name = (result.collective, result.status) if isinstance(result, Log) else result.name_without_round
+        cases[result.kind, name].results.append(result)
+    return list(cases.values())
+
+
+def model_keys(results: Iterable[Result]) -> list[str]:
+    """The sizes that all the models record. A model's name may be only that of its folder."""
+    keys = [set(result.model.extra) for result in results if isinstance(result, Job) and result.model.extra]
+    return sorted(set.intersection(*keys)) if keys else []
+
+
+def model_of(job: Job, keys: Sequence[str]) -> str:
+    return repr([job.model.extra.get(key) for key in keys]) if job.model.extra else job.model.name or ""
+
+
+def _by_name(case: Case) -> Hashable:
+    result = case.results[0]
+    if isinstance(result, Verify) and result.pattern:  # the name holds degrees, which follow the ranks
+        return result.kind, result.pattern, result.model.name, result.dtype, result.fault
+    if isinstance(result, Log):
+        return result.kind, result.collective, result.status
+    return result.kind, result.name_without_round
+
+
+def _pair_named(base: Run, new: Run) -> list[Pair]:
+    keys = model_keys([*base.results, *new.results])
+
+    def by_work(case: Case) -> Hashable:
+        job = case.results[0]
+        if not isinstance(job, Job):
+            return _by_name(case)
+        if isinstance(job, Verify) and job.pattern:
+            return job.kind, job.pattern, model_of(job, keys), job.dtype, job.fault
+        layout = COPY.sub("", job.name_without_round).replace(f"{job.model.name} ", "", 1)
+        return job.kind, layout, model_of(job, keys), job.seq, job.micro_batch, job.microbatches
+
+    matches = _match(
+        named_cases(base), named_cases(new), lambda c: (by_work(c), _by_name(c)), by_work, _by_name
+    )
+    pairs = [Pair(*match) for match in matches]
+    # Two runs of one step each are a comparison of two layouts.
+    for kind in ("step", "estimate", "burn"):
+        steps = [pair for pair in pairs if pair.either.kind == kind]
+        if len(steps) == 2 and steps[0].new is None and steps[1].base is None:
+            pairs = [pair for pair in pairs if pair.either.kind != kind] + [Pair(steps[0].base, steps[1].new)]
+    return pairs
 
 
 def _rounding_step(collective: str, ranks: int | None) -> int:
@@ -149,26 +225,46 @@ def _pair_sizes(base: dict[int, Case], new: dict[int, Case], base_step: int, new
     yield from (Pair(None, new[size]) for size in spare)
 
 
-def _pair_sweeps(base: Run, new: Run) -> Iterator[Pair]:
-    base_sweeps, new_sweeps = _sweeps(base), _sweeps(new)
-    for variant, in_place in dict.fromkeys([*base_sweeps, *new_sweeps]):
-        ours, theirs = base_sweeps[variant, in_place], new_sweeps[variant, in_place]
-        if len(ours) == len(theirs) == 1:
-            counts = [(*ours, *theirs)]
-        else:
-            counts = [(ranks, ranks) for ranks in dict.fromkeys([*ours, *theirs])]
-        for base_ranks, new_ranks in counts:
-            steps = [_rounding_step(variant.collective, ranks) for ranks in (base_ranks, new_ranks)]
-            pairs = _pair_sizes(ours[base_ranks], theirs[new_ranks], *steps)
-            yield from sorted(pairs, key=lambda pair: pair.either.size)
+def _pair_sweeps(base: Run, new: Run, any_type: bool) -> Iterator[Pair]:
+    def typed(sweep: Sweep) -> Hashable:
+        return sweep.variant, sweep.in_place, sweep.copy
+
+    def untyped(sweep: Sweep) -> Hashable:
+        """A collective that does not reduce moves the same bytes whatever their type."""
+        matters = sweep.variant.collective in REDUCING and not any_type
+        return sweep.variant if matters else sweep.variant._replace(dtype=""), sweep.in_place, sweep.copy
+
+    both = sweeps_of(base), sweeps_of(new)
+    counts: dict[tuple[int, Hashable], set[int | None]] = defaultdict(set)
+    for side, sweeps in enumerate(both):
+        for sweep in sweeps:
+            counts[side, untyped(sweep)].add(sweep.ranks)
+
+    def scale(sweep: Sweep) -> int | None:
+        """Rank counts may differ where each run has just one."""
+        return sweep.ranks if any(len(counts[side, untyped(sweep)]) > 1 for side in (0, 1)) else 0
+
+    for ours, theirs in _match(*both, lambda s: (typed(s), scale(s)), lambda s: (untyped(s), scale(s))):
+        if ours and theirs:
+            steps = [_rounding_step(ours.variant.collective, sweep.ranks) for sweep in (ours, theirs)]
+            yield from sorted(_pair_sizes(ours.cases, theirs.cases, *steps), key=lambda p: p.either.size)
+        elif ours:
+            yield from (Pair(case, None) for case in ours.cases.values())
+        elif theirs:
+            yield from (Pair(None, case) for case in theirs.cases.values())
 
 
-def pair_cases(base: Run, new: Run) -> list[Pair]:
-    ours, theirs = _named_cases(base), _named_cases(new)
-    pairs = [Pair(ours.get(key), theirs.get(key)) for key in dict.fromkeys([*ours, *theirs])]
-    # Two runs of one step each are a comparison of two layouts.
-    for kind in ("step", "estimate"):
-        steps = [pair for pair in pairs if pair.either.kind == kind]
-        if len(steps) == 2 and steps[0].new is None and steps[1].base is None:
-            pairs = [pair for pair in pairs if pair.either.kind != kind] + [Pair(steps[0].base, steps[1].new)]
-    return pairs + list(_pair_sweeps(base, new))
+def pair_cases(bases: Sequence[Run], new: Run, any_type: bool) -> list[Pair]:
+    """The baselines' results of one case become its repeats."""
+    pooled: dict[Hashable, Pair] = {}
+    for base in bases:
+        for pair in [*_pair_named(base, new), *_pair_sweeps(base, new, any_type)]:
+            first = pair.either.results[0]
+            ranks = first.ranks if isinstance(first, Collective) else None
+            key = id(pair.new.results[0]) if pair.new else (_by_name(pair.either), first.name, ranks)
+            earlier = pooled[key].base if key in pooled else None
+            results = [result for case in (earlier, pair.base) if case for result in case.results]
+            # What one baseline skipped, another may have measured.
+            ran = [result for result in results if result.status != "skip"]
+            pooled[key] = Pair(Case(ran or results) if results else None, pair.new)
+    return list(pooled.values())

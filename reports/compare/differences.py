@@ -6,7 +6,7 @@ from collections import defaultdict
 from ..curves import Variant
 from ..findings import Level, findings_of
 from ..overview import describe_devices
-from ..records import Collective, Difference, Job
+from ..records import Collective, Difference, Job, Links, Result
 from ..results import NOT_REAL_TIMES, Run
 from ..units import as_bytes, listed
 
@@ -53,7 +53,52 @@ def differences(runs: list[Run]) -> list[Difference]:
     return found
 
 
-def _has_real_times(run: Run) -> bool:
+def device_names(run: Run) -> list[str]:
+    """Older drivers leave the maker out."""
+    return list(dict.fromkeys(device.name.removeprefix("NVIDIA ") for device in run.facts.devices))
+
+
+def are_other_devices(one: Run, other: Run) -> bool:
+    """What a file does not record differs from nothing."""
+
+    def names(run: Run) -> set[str | None]:
+        predicted = run.origin == "predicted" and run.facts.hardware
+        return {predicted.name} if predicted else set(device_names(run))
+
+    return bool(names(one) and names(other)) and names(one) != names(other)
+
+
+def is_other_hardware(one: Run, other: Run) -> bool:
+    ours, theirs = (
+        (run.facts.ranks, len(run.facts.hosts), run.facts.hardware and run.facts.hardware.name)
+        for run in (one, other)
+    )
+    return are_other_devices(one, other) or any(a and b and a != b for a, b in zip(ours, theirs, strict=True))
+
+
+def are_other_hosts(base: Run, new: Run) -> bool:
+    """Other hosts mean other paths through the network."""
+    ours, theirs = set(base.facts.hosts), set(new.facts.hosts)
+    return min(len(ours), len(theirs)) > 1 and ours != theirs
+
+
+def is_same_run(one: Run, other: Run) -> bool:
+    """No two measurements agree in every digit. A log's own name and the time of its import do not count."""
+    if one.origin != "imported":
+        return one.facts.time == other.facts.time and one.results == other.results
+
+    def figures(run: Run) -> list[object]:
+        times: list[object] = [(r.bytes, r.time_s, r.overall_time_s) for r in run.of_kind(Collective)]
+        return times + [list(links.measured_routes()) for links in run.of_kind(Links)]
+
+    return bool(figures(one)) and figures(one) == figures(other)
+
+
+def tools_of(run: Run) -> set[str]:
+    return {sweep.tool for sweep in run.facts.sweeps} or {"shardbench"}
+
+
+def has_real_times(run: Run) -> bool:
     shared = any(sweep.shared_gpu for sweep in run.facts.sweeps)
     return not shared and run.origin not in NOT_REAL_TIMES
 
@@ -61,7 +106,7 @@ def _has_real_times(run: Run) -> bool:
 def _nature(run: Run) -> str:
     if run.origin == "predicted":
         return "a prediction"
-    if not _has_real_times(run):
+    if not has_real_times(run):
         return "from the stand-in" if run.origin == "stand-in" else "from a shared GPU"
     return {"cpu": "from CPUs", "cuda": "from GPUs"}.get(str(run.facts.backend), "")
 
@@ -72,7 +117,7 @@ def why_times_differ_in_kind(base: Run, new: Run) -> str | None:
     if ours and theirs and ours != theirs:
         return f"the base is {ours}, and the new run is {theirs}"
     return next(
-        (f"times {_nature(run)} mean nothing" for run in (base, new) if not _has_real_times(run)), None
+        (f"times {_nature(run)} mean nothing" for run in (base, new) if not has_real_times(run)), None
     )
 
 
@@ -101,10 +146,12 @@ def why_ranks_differ(base: Run, new: Run) -> str | None:
     return next(filter(None, (_why_counts_differ(*pair) for pair in counts)), None)
 
 
-def why_work_differs(base: Job, new: Job) -> str | None:
+def why_work_differs(base: Result, new: Result) -> str | None:
     """Two steps' times can be compared if each rank has as much to do."""
 
-    def work(job: Job) -> dict[str, object]:
+    def work(job: Result) -> dict[str, object]:
+        if not isinstance(job, Job) or job.status in ("skip", "error"):
+            return {}
         per_rank = f"{job.global_batch / job.ranks:g}" if job.global_batch and job.ranks else None
         return job.model.extra | {"seq": job.seq, "dtype": job.dtype, "sequences per rank": per_rank}
 
@@ -126,8 +173,7 @@ def caveats(base: Run, new: Run) -> list[str]:
     hosts = len(base.facts.hosts), len(new.facts.hosts)
     if min(hosts) == 1 < max(hosts):
         notes.append(f"The runs have {hosts[0]} and {hosts[1]} hosts, so only one of them used the network.")
-    tools = [{sweep.tool for sweep in run.facts.sweeps} or {"shardbench"} for run in (base, new)]
-    if tools[0] != tools[1]:
+    if tools_of(base) != tools_of(new):
         notes.append(
             "Different tools measured the runs. shardbench times the slowest rank; nccl-tests and OSU give "
             "the mean over ranks by default, and OSU waits between operations."

@@ -1,183 +1,215 @@
-"""Judges a new run against its base."""
+"""Judges a new run against its baselines."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..curves import Variant
-from ..findings import Finding, Level, worst_first
 from ..logs.collectives import COLLECTIVES
 from ..records import Collective, SizedJob
 from ..results import ExitCode, Run, exit_code_of_blame
 from ..units import counted, listed
 from .cases import Case, Pair, pair_cases
-from .differences import caveats, why_ranks_differ, why_times_differ_in_kind, why_work_differs
-from .ratios import Ratio, lost_link_rates, ratios_of
+from .differences import (
+    are_other_devices,
+    are_other_hosts,
+    is_same_run,
+    tools_of,
+    why_ranks_differ,
+    why_times_differ_in_kind,
+    why_work_differs,
+)
+from .noise import Rule
+from .ratios import LARGEST_SMALL_SIZE, Ratio, lost_figures, ratios_of
+from .rounds import trends_of
 
+DEFAULT_TOLERANCE = 0.05
+HALVED, MUCH_SLOWER = math.log(2), math.log(1.3)
 RAN_RIGHT = ("pass", "slow")
-VERDICTS = {
-    ExitCode.PASSED: "no regression",
-    ExitCode.WRONG_NUMBERS: "cases fail or are missing",
-    ExitCode.BAD_USAGE: "not comparable",
-    ExitCode.TOO_SLOW: "slower",
-}
-CHANGE_WORDS = {
-    "now fails": (Level.WRONG, "now fails"),
-    "not comparable": (Level.BROKEN, "is not comparable"),
-    "now slow": (Level.SLOW, "is too slow"),
-    "still fails": (Level.WRONG, "fails in both runs"),
-}
+# Every outcome, worst first, with its exit code.
+OUTCOMES = {
+    "now fails": ExitCode.WRONG_NUMBERS,
+    "still fails": ExitCode.WRONG_NUMBERS,
+    "missing": ExitCode.WRONG_NUMBERS,
+    "not comparable": ExitCode.BAD_USAGE,
+    "degrading": ExitCode.TOO_SLOW,
+    "now slow": ExitCode.TOO_SLOW,
+    "slower": ExitCode.TOO_SLOW,
+} | dict.fromkeys(
+    ("too noisy", "fixed", "not judged", "not run", "added", "faster", "no slower", "same", "still passes"),
+    ExitCode.PASSED,
+)
 
 
 @dataclass(frozen=True)
-class Change:
-    """Of a case's status."""
+class Judged:
+    """A case with its one outcome. All counts, rows and files are of these."""
 
     name: str
-    outcome: str  # now fails, missing, now slow, still fails, fixed, added or not comparable
+    outcome: str
     reason: str = ""
     command: str | None = None
+    kind: str = ""
+    ratio: Ratio | None = None
+
+
+def _looks_much_slower(ratios: list[Ratio], on_cpu: bool) -> bool:
+    """At the largest size, which is the steadiest, or on GPUs at any that bandwidth rules."""
+    by_size = defaultdict(list)
+    for ratio in ratios:
+        by_size[ratio.measure.sample.size].append(ratio.reading)
+    smallest = max(by_size) if on_cpu else min(max(by_size), LARGEST_SMALL_SIZE + 1)
+    return any(
+        all(reading.outcome == "too noisy" and reading.log_ratio > MUCH_SLOWER for reading in readings)
+        for size, readings in by_size.items()
+        if size >= smallest and (len(readings) > 1 or size == max(by_size))
+    )
 
 
 @dataclass
 class Comparison:
-    base: Run
+    bases: Sequence[Run]
     new: Run
+    base_title: str
     title: str
     tolerance: float
-    ratios: list[Ratio] = field(default_factory=list)
-    changes: list[Change] = field(default_factory=list)
-    matched: int = 0
+    allows_for_hosts: bool = False
+    cases: list[Judged] = field(default_factory=list)
     obstacle: str | None = None  # why the runs are not comparable
 
-    def changed(self, *outcomes: str) -> list[Change]:
-        return [change for change in self.changes if change.outcome in outcomes]
+    @property
+    def base(self) -> Run:
+        return self.bases[0]
 
-    def with_outcome(self, outcome: str) -> list[Ratio]:
-        return [ratio for ratio in self.ratios if ratio.outcome(self.tolerance) == outcome]
+    @property
+    def ratios(self) -> list[Ratio]:
+        return [case.ratio for case in self.cases if case.ratio]
+
+    def with_outcome(self, *outcomes: str) -> list[Judged]:
+        return [case for case in self.cases if case.outcome in outcomes]
+
+    @property
+    def is_same_run(self) -> bool:
+        return any(is_same_run(base, self.new) for base in self.bases)
+
+    @property
+    def blind_spots(self) -> list[str]:
+        """What looks much slower but is too noisy to tell, or all, if nowhere would half the speed show."""
+        subjects = defaultdict(list)
+        for ratio in self.ratios:
+            if ratio.reading.outcome != "not judged":
+                subjects[ratio.measure.curve or ratio.measure.name].append(ratio)
+        readings = [ratio.reading for ratios in subjects.values() for ratio in ratios]
+        if all(r.outcome == "too noisy" and r.log_ratio + r.above > HALVED for r in readings):
+            return list(subjects)
+        on_cpu = self.new.facts.backend == "cpu"
+        return [name for name, ratios in subjects.items() if _looks_much_slower(ratios, on_cpu)]
 
     @property
     def exit_code(self) -> ExitCode:
-        if self.changed("now fails", "still fails", "missing"):
+        codes = {OUTCOMES[case.outcome] for case in self.cases}
+        if ExitCode.WRONG_NUMBERS in codes:
             return ExitCode.WRONG_NUMBERS
-        if self.obstacle or self.changed("not comparable"):
+        if ExitCode.BAD_USAGE in codes:
             return ExitCode.BAD_USAGE
-        return (
-            ExitCode.TOO_SLOW if self.with_outcome("slower") or self.changed("now slow") else ExitCode.PASSED
-        )
+        if ExitCode.TOO_SLOW in codes:
+            return ExitCode.TOO_SLOW
+        return ExitCode.BAD_USAGE if self.blind_spots else ExitCode.PASSED
 
     @property
     def verdict(self) -> str:
-        return VERDICTS[self.exit_code]
+        code = self.exit_code
+        if code == ExitCode.WRONG_NUMBERS:
+            return "cases fail or are missing"
+        if code == ExitCode.BAD_USAGE:
+            return "not comparable" if self.with_outcome("not comparable") else "too noisy to judge"
+        if code == ExitCode.TOO_SLOW:
+            return "degrading" if self.with_outcome("degrading") else "slower"
+        if self.is_same_run:
+            return "one run against itself"
+        if self.with_outcome("too noisy"):
+            return "partly too noisy to judge"
+        return "no regression" + " in what was judged" * bool(self.with_outcome("not run", "not judged"))
 
     @property
     def tolerance_text(self) -> str:
         return f"{self.tolerance * 100:g}%"
 
     @property
-    def main_ratios(self) -> list[Ratio]:
-        """Ranges stand for their sizes, unless a size is slower and its range is not."""
-        slow_ranges = {ratio.variant for ratio in self.with_outcome("slower") if ratio.kind == "range"}
-        return [
-            ratio
-            for ratio in self.ratios
-            if ratio.kind != "collective"
-            or (ratio.outcome(self.tolerance) == "slower" and ratio.variant not in slow_ranges)
-        ]
-
-    @property
     def summary(self) -> str:
-        outcomes = Counter(ratio.outcome(self.tolerance) for ratio in self.ratios if ratio.kind != "range")
-        outcomes.update(change.outcome for change in self.changes)
-        counts = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
-        return f"{counted(self.matched, 'case')} in both runs{': ' * bool(counts)}{counts}."
-
-    def speed_findings(self) -> list[Finding]:
-        found = []
-        for ratio in sorted(self.main_ratios, key=lambda ratio: -abs(ratio.log_ratio)):
-            text = f"{ratio.name}: {ratio.value:.2f}x the time, from {ratio.base} to {ratio.new}."
-            if ratio.outcome(self.tolerance) == "slower":
-                found.append(Finding(Level.SLOW, text, ratio.command))
-            elif ratio.outcome(self.tolerance) == "faster":
-                found.append(Finding(Level.GOOD, text))
-        return found
-
-    def _unclear(self) -> list[Ratio]:
-        """Slowdowns within the noise, largest first. Sizes are left out where a range of theirs is told."""
-        unclear = [ratio for ratio in self.with_outcome("within noise") if ratio.log_ratio > 0]
-        told = {ratio.variant for ratio in unclear + self.with_outcome("slower") if ratio.kind == "range"}
-        rest = (ratio for ratio in unclear if ratio.kind != "collective" or ratio.variant not in told)
-        return sorted(rest, key=lambda ratio: -ratio.log_ratio)
-
-    def other_findings(self) -> list[Finding]:
-        found = [
-            Finding(level, f"{change.name} {words}: {change.reason}", change.command)
-            for outcome, (level, words) in CHANGE_WORDS.items()
-            for change in self.changed(outcome)
-        ]
-        if missing := [change.name for change in self.changed("missing")]:
-            text = f"The new run lacks {counted(len(missing), 'case')} that passed: {listed(missing, 4)}."
-            found.append(Finding(Level.MISSING, text))
-        if self.obstacle:
-            found.append(Finding(Level.BROKEN, f"The runs are not comparable: {self.obstacle}."))
-        found += [Finding(Level.WARNING, text) for text in caveats(self.base, self.new)]
-        if unclear := [f"{ratio.name} ({ratio.value:.2f}x)" for ratio in self._unclear()]:
-            text = f"The noise is too large to tell whether these are slower: {listed(unclear, 3)}."
-            found.append(Finding(Level.NOTE, text))
-        if any(ratio.noise is None and ratio.judged for ratio in self.main_ratios):
-            found.append(
-                Finding(Level.NOTE, "Some cases have no repeats, so only the tolerance judges them.")
-            )
-        return worst_first(found)
-
-    def findings(self) -> list[Finding]:
-        return worst_first(self.speed_findings() + self.other_findings())
+        outcomes = Counter(case.outcome for case in self.cases)
+        counts = ", ".join(f"{outcomes[outcome]:,} {outcome}" for outcome in OUTCOMES if outcomes[outcome])
+        return f"{counted(len(self.cases), 'case')}{': ' * bool(counts)}{counts}."
 
 
-def _only_another_tool_runs(case: Case, new: Run) -> bool:
-    """nccl-tests also times all-to-all and sendrecv in place, where the data cannot be right."""
+def _only_another_tool_runs(case: Case, base: Run, new: Run) -> bool:
+    """In place, OSU times nothing, and nccl-tests even all-to-all, where the data cannot be right."""
     result = case.worst
-    if not isinstance(result, Collective) or result.collective not in COLLECTIVES:
+    if not isinstance(result, Collective) or not result.in_place or tools_of(base) == tools_of(new):
         return False
-    unchecked = result.in_place and not COLLECTIVES[result.collective].checked_in_place
-    return unchecked and result.origin == "imported" and new.origin != "imported"
+    unchecked = result.collective in COLLECTIVES and not COLLECTIVES[result.collective].checked_in_place
+    return unchecked or not tools_of(new) & {"nccl-tests", "rccl-tests", "shardbench"}
 
 
-def _change(pair: Pair, new_run: Run) -> Change | None:
+def _change(pair: Pair, base_run: Run, new_run: Run, are_strangers: bool) -> Judged | None:
+    """Of the case's status."""
     base, new = pair.base, pair.new
     was = base.status if base else "skip"
     if new is None or new.status == "skip":
-        if base is None or was not in RAN_RIGHT or _only_another_tool_runs(base, new_run):
+        ran_right = base and any(result.status in RAN_RIGHT for result in base.results)
+        # A case that failed in the base is not mended by leaving it out.
+        was_wrong = base and was == "fail" and base.kind != "log"
+        if base is None or not (ran_right or was_wrong) or _only_another_tool_runs(base, base_run, new_run):
             return None
-        return Change(base.name, "missing", new and new.worst.reason or "", base.worst.command)
-    change = Change(new.name, "", new.worst.reason or "", new.worst.command)
+        outcome = "not run" if are_strangers else "missing"
+        return Judged(base.name, outcome, new and new.worst.reason or "", base.worst.command, base.kind)
+    change = Judged(new.name, "", new.worst.reason or "", new.worst.command, new.kind)
     if new.status not in RAN_RIGHT:
         is_worse = was not in ("fail", new.status)
         return replace(change, outcome="now fails" if is_worse else "still fails")
     if new.status == "slow":
         return replace(change, outcome="now slow")
-    if base is None or was not in RAN_RIGHT:
-        return replace(change, outcome="added" if was == "skip" else "fixed")
-    ours, theirs = base.worst, new.worst
-    reason = isinstance(ours, SizedJob) and isinstance(theirs, SizedJob) and why_work_differs(ours, theirs)
-    if reason:
+    if base is None or was == "skip":
+        return replace(change, outcome="added")
+    if reason := _why_not_alike(base, new):
         return replace(change, outcome="not comparable", reason=reason)
     if base.timing and not new.timing:
         return replace(change, outcome="missing", reason="it has no time")
-    return None
+    return None if was in RAN_RIGHT else replace(change, outcome="fixed")
 
 
-def _changes_of_blames(new: Run) -> list[Change]:
+def _why_not_alike(base: Case, new: Case) -> str | None:
+    theirs = new.worst
+    if not (isinstance(theirs, SizedJob) or theirs.kind == "burn"):
+        return None
+    return next(filter(None, (why_work_differs(ours, theirs) for ours in base.results)), None)
+
+
+def _judge(pair: Pair, change: Judged | None, ratios: list[Ratio]) -> list[Judged]:
+    command, kind = (pair.new or pair.either).worst.command, pair.either.kind
+    timed = [Judged(r.measure.name, r.reading.outcome, "", command, kind, r) for r in ratios]
+    if change and len(timed) == 1:
+        worse = min(change, timed[0], key=lambda case: list(OUTCOMES).index(case.outcome))
+        return [replace(worse, ratio=ratios[0])]
+    if change or timed:
+        return [change, *timed] if change else timed
+    if pair.base and pair.new and pair.new.status != "skip":
+        return [Judged(pair.new.name, "not judged" if pair.new.timing else "still passes", kind=kind)]
+    return []
+
+
+def _of_the_whole_run(new: Run) -> Iterator[Judged]:
     """A sick host fails no single case, and is no healthier for having been sick in the base."""
-    return [
-        Change(
-            f"{blame.code} on {listed(blame.hosts, 3) or 'the whole job'}",
-            "now slow" if exit_code_of_blame(blame) == ExitCode.TOO_SLOW else "now fails",
-            blame.message,
-            blame.command,
-        )
-        for blame in new.blames
-        if blame.severity == "fail"
-    ]
+    for blame in new.blames:
+        if blame.severity == "fail":
+            slow = "degrading" if blame.code == "degrading" else "now slow"
+            outcome = slow if exit_code_of_blame(blame) == ExitCode.TOO_SLOW else "now fails"
+            name = f"{blame.code} on {listed(blame.hosts, 3) or 'the whole job'}"
+            yield Judged(name, outcome, blame.message, blame.command)
+    for trend in trends_of(new):
+        outcome = "degrading" if trend.is_settled else "too noisy"
+        yield Judged(f"{trend.name}, round by round", outcome, trend.text, trend.command)
 
 
 def _contents(run: Run) -> str:
@@ -192,53 +224,79 @@ def _unfinished(run: Run) -> bool:
     return not run.facts.completed or bool(run.facts.error)
 
 
-def compare(base: Run, new: Run, title: str, tolerance: float, min_bytes: int = 0) -> Comparison:
-    comparison = Comparison(base, new, title, tolerance)
-    pairs = pair_cases(base, new)
-    changes = [_change(pair, new) for pair in pairs]
-    comparison.changes = [change for change in changes if change]
-    both = [
-        pair for pair in pairs if pair.base and pair.new and "skip" not in (pair.base.status, pair.new.status)
-    ]
-    comparison.matched = len(both)
-    on_cpu = base.facts.backend == "cpu"
-    like_work = [
-        pair
-        for pair, change in zip(pairs, changes, strict=True)
-        if not change or change.outcome != "not comparable"
-    ]
-    judged = [pair for pair in like_work if pair.either.kind != "collective" or pair.either.size >= min_bytes]
-    comparison.ratios = ratios_of(judged, on_cpu, tolerance)
-
-    obstacle = why_times_differ_in_kind(base, new)
-    if obstacle and (comparison.ratios or base.origin != new.origin):
-        comparison.obstacle = obstacle
-    elif obstacle := why_ranks_differ(base, new):
-        comparison.obstacle = obstacle
-        # Sizes and patterns follow the ranks, so their absence is no second fault.
-        comparison.changes = comparison.changed("now fails", "still fails")
-    if comparison.obstacle:
-        comparison.ratios = [replace(ratio, judged=False) for ratio in comparison.ratios]
-    else:
-        comparison.changes += [Change(name, "missing") for name in lost_link_rates(pairs, on_cpu)]
+def _obstacle(comparison: Comparison, pairs: list[Pair], min_bytes: int) -> tuple[str | None, bool]:
+    """Why the runs are not comparable, and whether that explains the cases that only one of them has."""
+    base, new, has_ratios = comparison.base, comparison.new, bool(comparison.ratios)
+    both = [p for p in pairs if p.base and p.new and "skip" not in (p.base.status, p.new.status)]
+    ranks = next(filter(None, (why_ranks_differ(each, new) for each in comparison.bases)), None)
     # A new run that died, or ran nothing, is not another kind of run: its cases are missing.
     ran_something_else = new.with_status("pass", "slow", "fail") and not _unfinished(new)
     if not both and (ran_something_else or not base.with_status(*RAN_RIGHT)):
         contents = f"The base has {_contents(base)}; the new run has {_contents(new)}"
-        comparison.obstacle = why_ranks_differ(base, new) or f"they have no case in common. {contents}"
-        comparison.changes = comparison.changed("now fails")
-    elif min_bytes and not comparison.ratios and len(judged) < len(like_work):
-        comparison.obstacle = "no size that they share is as large as --min-bytes"
-    is_told = new.with_status("error") and comparison.changed("now fails")
-    neither_can_be_judged = comparison.obstacle and _unfinished(base)
-    comparison.changes += _changes_of_blames(new)
-    if _unfinished(new) and not is_told and not neither_can_be_judged:
-        reason = new.facts.error or "it did not finish"
-        comparison.changes.insert(0, Change("The run as a whole", "now fails", reason))
+        return ranks or f"they have no case in common. {contents}", True
+    for each in comparison.bases:
+        if (kind := why_times_differ_in_kind(each, new)) and (has_ratios or each.origin != new.origin):
+            return kind, False
+    if ranks:
+        return ranks, True
+    if min_bytes and not has_ratios and any(pair.either.kind == "collective" for pair in both):
+        return "no size that they share is as large as --min-bytes", False
+    return None, False
+
+
+def _add_own_verdict(comparison: Comparison) -> None:
+    """A run that did not pass by itself does not pass here, even if none of its cases shows why."""
+    new, codes = comparison.new, {OUTCOMES[case.outcome] for case in comparison.cases}
+    if _unfinished(new):
+        is_told = new.with_status("error") and comparison.with_outcome("now fails")
+        if not is_told and not (comparison.obstacle and _unfinished(comparison.base)):
+            reason = new.facts.error or "it did not finish"
+            comparison.cases.insert(0, Judged("The run as a whole", "now fails", reason))
+    elif new.verdict != "pass" and not codes - {ExitCode.PASSED}:
+        outcome = "now slow" if new.verdict == "slow" else "now fails"
+        comparison.cases.insert(0, Judged("The run as a whole", outcome, f"its verdict is '{new.verdict}'"))
+
+
+def compare(
+    bases: Sequence[Run], new: Run, titles: tuple[str, str], tolerance: float | None, min_bytes: int = 0
+) -> Comparison:
+    """A tolerance that is given holds on other hosts too."""
+    allows_for_hosts = tolerance is None and any(are_other_hosts(base, new) for base in bases)
+    rule = Rule(DEFAULT_TOLERANCE if tolerance is None else tolerance, other_hosts=allows_for_hosts)
+    comparison = Comparison(bases, new, *titles, rule.tolerance, allows_for_hosts)
+    base = comparison.base
+    other_devices = are_other_devices(base, new)
+    # Logs of other machines come from other people, who chose their own sizes and collectives.
+    are_strangers = other_devices and "imported" in (base.origin, new.origin)
+    pairs = pair_cases(bases, new, other_devices)
+    changes = {pair: _change(pair, base, new, are_strangers) for pair in pairs}
+    timed = [
+        pair
+        for pair in pairs
+        if pair.base and pair.new and not _why_not_alike(pair.base, pair.new)
+        if pair.either.kind != "collective" or pair.either.size >= min_bytes
+    ]
+    ratios = defaultdict(list)
+    for ratio in ratios_of(timed, bases, new, rule):
+        ratios[ratio.measure.pair].append(ratio)
+    comparison.cases = [case for pair in pairs for case in _judge(pair, changes[pair], ratios[pair])]
+
+    comparison.obstacle, explains_absence = _obstacle(comparison, pairs, min_bytes)
+    if comparison.obstacle:
+        comparison.cases = [Judged("The runs", "not comparable", comparison.obstacle)]
+        for pair in pairs:
+            unjudged = [replace(r, reading=replace(r.reading, outcome="not judged")) for r in ratios[pair]]
+            if (pair.new and pair.new.status not in ("pass", "skip")) or ratios[pair] or not explains_absence:
+                comparison.cases += _judge(pair, changes[pair], unjudged)
+    else:
+        lost = (name for pair in pairs for name in lost_figures(pair, base, new))
+        comparison.cases += [Judged(name, "not run" if are_strangers else "missing") for name in lost]
+    comparison.cases += _of_the_whole_run(new)
+    _add_own_verdict(comparison)
     return comparison
 
 
-def distinct_titles(runs: list[Run]) -> list[str]:
+def distinct_titles(runs: Sequence[Run]) -> list[str]:
     for titles in ([run.title for run in runs], [str(run.path) for run in runs]):
         if len(set(titles)) == len(runs):
             return titles

@@ -1,17 +1,35 @@
 """Runs laid over each other, and their ratios."""
 
+from collections.abc import Sequence
+from statistics import fmean
+
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
+from ..compare.ranking import Ranking
 from ..compare.ratios import Ratio
+from ..compare.summary import rows_of
 from ..compare.verdict import Comparison
 from ..curves import Curve
 from .collectives import finish_axes, plot_series
-from .style import GREY, PALE, SERIES, Drawing, Picture, label_rows, literal, rows_height, size_axis
+from .style import (
+    GREY,
+    INK,
+    PALE,
+    SERIES,
+    SMALL,
+    WIDE,
+    Drawing,
+    Picture,
+    label_rows,
+    literal,
+    rows_height,
+    size_axis,
+)
 
 MOST_ROWS = 60
-RATIO_LABEL = "time, new / base"
+RATIO_LABEL = "slowdown"
 WIDEST_MARGIN = 1.6  # an interval may leave the panel, so that it does not flatten all else
 
 
@@ -20,12 +38,12 @@ def style_of(run: int) -> tuple[str, str]:
 
 
 def _errors(ratios: list[Ratio]) -> list[list[float]]:
-    return [[r.value - r.interval[0] for r in ratios], [r.interval[1] - r.value for r in ratios]]
+    return [[r.slowdown - r.interval[0] for r in ratios], [r.interval[1] - r.slowdown for r in ratios]]
 
 
 def _ratio_limits(ratios: list[Ratio], tolerance: float) -> tuple[float, float]:
-    low = max(min(r.interval[0] for r in ratios), min(r.value for r in ratios) / WIDEST_MARGIN)
-    high = min(max(r.interval[1] for r in ratios), max(r.value for r in ratios) * WIDEST_MARGIN)
+    low = max(min(r.interval[0] for r in ratios), min(r.slowdown for r in ratios) / WIDEST_MARGIN)
+    high = min(max(r.interval[1] for r in ratios), max(r.slowdown for r in ratios) * WIDEST_MARGIN)
     return min(low, 1 / (1 + 2 * tolerance)) / 1.08, max(high, 1 + 2 * tolerance) * 1.08
 
 
@@ -50,9 +68,10 @@ def _ratio_panel(axes: Axes, by_run: dict[int, list[Ratio]], tolerance: float) -
         colour, marker = style_of(run)
         # The placements, and the runs, stand a little apart.
         sizes = [
-            ratio.size * 1.07 ** (2 * (run - 1) + ratio.in_place - len(by_run) + 0.5) for ratio in ratios
+            sample.size * 1.07 ** (2 * (run - 1) + sample.in_place - len(by_run) + 0.5)
+            for sample in (ratio.measure.sample for ratio in ratios)
         ]
-        values = [ratio.value for ratio in ratios]
+        values = [ratio.slowdown for ratio in ratios]
         axes.errorbar(
             sizes, values, _errors(ratios), fmt=marker, color=colour, markersize=3.5, elinewidth=0.8
         )
@@ -85,37 +104,72 @@ def overlay_figure(
     return drawing.picture(f"compare-{name}")
 
 
-def ratios_figure(comparisons: list[Comparison], origin: str, width: float) -> Picture | None:
+def ratios_figure(comparisons: Sequence[Comparison], origin: str, width: float) -> Picture | None:
     by_run = {
-        run: [ratio for ratio in comparison.ratios if ratio.kind != "collective"]
+        run: [(row.name, row.ratio) for row in rows_of(comparison) if row.ratio]
         for run, comparison in enumerate(comparisons, 1)
     }
     worst_first = sorted(
-        (ratio for ratios in by_run.values() for ratio in ratios), key=lambda r: -r.log_ratio
+        (each for named in by_run.values() for each in named), key=lambda each: -each[1].slowdown
     )
-    rows = {
-        name: row for row, name in enumerate(list(dict.fromkeys(r.name for r in worst_first))[:MOST_ROWS])
-    }
+    rows = {name: row for row, name in enumerate(list(dict(worst_first))[:MOST_ROWS])}
     if not rows:
         return None
     tolerance = comparisons[0].tolerance
     height = rows_height(len(rows), 0.14 + 0.1 * min(len(comparisons), 4))
-    drawing = Drawing("Time against the base, with the noise", origin, [height], width)
+    drawing = Drawing("Slowdown against the base, with the noise", origin, [height], width)
     (axes,) = drawing.panels
     axes.axvspan(1 / (1 + tolerance), 1 + tolerance, color=PALE, alpha=0.7, linewidth=0, label="tolerance")
     axes.axvline(1, color=GREY, linewidth=0.8)
-    for run, ratios in by_run.items():
-        if shown := [ratio for ratio in ratios if ratio.name in rows]:
+    for run, named in by_run.items():
+        if shown := [ratio for name, ratio in named if name in rows]:
             colour, marker = style_of(run)
-            places = [rows[ratio.name] + 0.7 * ((run - 0.5) / len(by_run) - 0.5) for ratio in shown]
-            values = [ratio.value for ratio in shown]
+            places = [
+                rows[name] + 0.7 * ((run - 0.5) / len(by_run) - 0.5) for name, _ in named if name in rows
+            ]
+            values = [ratio.slowdown for ratio in shown]
             axes.errorbar(values, places, xerr=_errors(shown), fmt="none", ecolor=colour, elinewidth=1.2)
             label = literal(comparisons[run - 1].title, 60)
             axes.plot(values, places, marker, color=colour, markersize=5, label=label)
     axes.set_xscale("log")
-    axes.set_xlim(*_ratio_limits(worst_first, tolerance))
+    axes.set_xlim(*_ratio_limits([ratio for _, ratio in worst_first], tolerance))
     _ratio_ticks(axes.xaxis)
     axes.set_xlabel(f"{RATIO_LABEL} (to the right is slower)")
     label_rows(axes, list(rows), 44)
     drawing.legend()
     return drawing.picture("compare-ratios")
+
+
+def ranking_figure(ranking: Ranking, origin: str) -> Picture:
+    """A group of bars for each test. Each entrant keeps the colour of its place."""
+    bars = [(heat, *each) for heat in ranking.heats for each in heat.figures][:MOST_ROWS]
+    heats = [heat for heat in ranking.heats if any(heat is bar[0] for bar in bars)]
+    drawing = Drawing(
+        "Speed, as a share of the best", origin, [0.6 + 0.26 * (len(bars) + len(heats) / 2)], WIDE
+    )
+    (axes,) = drawing.panels
+    places = [row + heats.index(heat) / 2 for row, (heat, _, _) in enumerate(bars)]
+    for place, (heat, entrant, figure) in zip(places, bars, strict=True):
+        share, (colour, _) = 100 * figure.value / heat.best, style_of(ranking.entrants.index(entrant))
+        axes.barh(place, share, 0.82, color=colour)
+        text = heat.describe(entrant, figure)
+        axes.annotate(
+            literal(text, 90),
+            (share, place),
+            (5, 0),
+            textcoords="offset points",
+            va="center",
+            size=SMALL,
+            color=INK,
+        )
+    middles = [
+        fmean(place for place, bar in zip(places, bars, strict=True) if bar[0] is heat) for heat in heats
+    ]
+    axes.set_yticks(middles, [literal(heat.name) for heat in heats])
+    axes.set_ylim(places[-1] + 0.7, -0.7)
+    axes.set_xlim(0, 200)
+    axes.set_xticks(range(0, 101, 25), [f"{share}%" for share in range(0, 101, 25)])
+    axes.spines["bottom"].set_bounds(0, 100)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(False)
+    return drawing.picture("compare-ranking")

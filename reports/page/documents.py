@@ -9,6 +9,8 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from ..compare.ranking import Ranking
+from ..compare.standings import ranking_overview
 from ..compare.verdict import Comparison
 from ..figures.style import Picture
 from ..outputs import as_utf8, stamped
@@ -18,7 +20,7 @@ from ..results import Run
 from ..units import one_line
 from . import environment, network, training
 from .blocks import Section
-from .comparison import comparison_overview, comparison_sections
+from .comparison import comparison_overview, comparison_sections, ranking_sections
 
 TEMPLATES = Path(__file__).parent / "templates"
 SECTIONS = (
@@ -87,8 +89,9 @@ def report_files(runs: list[Run], overviews: list[Overview]) -> dict[str, bytes]
 
 
 def comparison_files(
-    comparisons: list[Comparison], titles: list[str], differences: list[Difference]
+    comparisons: list[Comparison], titles: list[str], differences: list[Difference], ranking: Ranking | None
 ) -> dict[str, bytes]:
-    overviews = [comparison_overview(comparison, titles[0]) for comparison in comparisons]
-    sections = [section for section in comparison_sections(comparisons, titles, differences) if section.rows]
-    return _files("compare.html", [Article(overviews, sections)])
+    overviews = [ranking_overview(ranking)] if ranking else list(map(comparison_overview, comparisons))
+    sections = ranking_sections(ranking) if ranking else []
+    sections += comparison_sections(comparisons, titles, differences, bool(ranking))
+    return _files("compare.html", [Article(overviews, [section for section in sections if section.rows])])

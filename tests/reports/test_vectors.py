@@ -8,6 +8,7 @@ from made_up_results import document, verify
 from support import ROOT, tool  # noqa: F401
 
 from reports import quantities
+from reports.compare.rounds import dips_of
 from reports.diagnosis.healthy_rates import least_busbw
 from reports.hardware import Spreading, preset
 from reports.logs.collectives import NCCL_COLLECTIVES
@@ -48,6 +49,13 @@ def test_healthy_rates():
         bus_bytes = size * NCCL_COLLECTIVES[name].bus_factor(ranks)
         least = least_busbw(preset(case["hardware"]), group, name, size, bus_bytes, case["published"])
         assert (least and least.gbs) == pytest.approx(case["least_gbs"], rel=1e-4), case
+
+
+@pytest.mark.parametrize("series", vectors("degrading")["series"], ids=lambda series: series["name"])
+def test_degrading(series):
+    rates = [rate for rounds, rate in series["stretches"] for _ in range(rounds)]
+    times = [index * series["seconds_a_round"] for index in range(len(rates))]
+    assert [dip.last for dip in dips_of(rates, times) if dip.is_fall][:1] == series["falls_in_rounds"]
 
 
 @pytest.mark.parametrize("run", vectors("verdicts")["runs"], ids=lambda r: f"{r['ending']} {r['statuses']}")

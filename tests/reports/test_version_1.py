@@ -51,10 +51,14 @@ def test_report_names_the_slow_host(tool):
 def test_compare_matches_every_case_that_ran(tool, name):
     ran = [result for result in fixture(name)["results"] if result["status"] != "skip"]
     assert (
-        tool("compare", FIXTURES / f"{name}.json", FIXTURES / f"{name}.json")
+        tool("compare", FIXTURES / f"{name}.json", FIXTURES / f"{name}.json", "--json=c.json")
         == fixture(name)["run"]["exit_code"]
     )
-    assert re.search(rf"\b{len(ran)} cases? in both runs", tool.out), tool.out
+    cases = json.loads(tool.read("c.json"))["results"]
+    # A links result gives a case for each of its rates.
+    names = {"links" if case.get("of") == "links" else case["name"] for case in cases}
+    assert names >= {result["name"] for result in ran} and "the same run" in tool.out
+    assert not {case["outcome"] for case in cases} & {"missing", "added"}
 
 
 def estimate(tool, *flags):
