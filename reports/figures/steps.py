@@ -4,12 +4,12 @@ import textwrap
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ..records import Breakdown, Estimate, Memory, SizedJob, Step
 from ..units import as_bytes, as_digits
 from . import style
-from .style import Drawing, Picture, byte_unit, label_rows, literal, rows_height, time_unit
+from .style import Drawing, Picture, byte_unit, label_rows, literal, rows_height
 
 Parts = dict[str, tuple[str, str, list[float]]]  # by label: colour, hatch and a value for each row
 
@@ -64,12 +64,17 @@ def _time_of(result: SizedJob) -> float:
     return (result.step_time_s if isinstance(result, Step) else result.predicted_step_time_s) or 0
 
 
+def _tokens_per_s(result: SizedJob) -> float:
+    recorded = result.tokens_per_s if isinstance(result, Step) else None
+    return recorded or (result.global_batch or 0) * (result.seq or 0) / _time_of(result)
+
+
 def split_figure(results: Sequence[SizedJob], origin: str, name: str) -> Picture | None:
+    """Layouts differ in their batches, so their throughputs stand side by side, and not their times."""
     results = list(filter(_time_of, results))
     if not results:
         return None
     totals = list(map(_time_of, results))
-    scale, unit = time_unit(max(totals))
     known = [result.breakdown if isinstance(result, Step) else result.prediction for result in results]
     splits = [split or Breakdown(compute_s=0, exposed_comm_s=0, bubble_s=0) for split in known]
     unsplit = [0 if split else total for split, total in zip(known, totals, strict=True)]
@@ -81,23 +86,34 @@ def split_figure(results: Sequence[SizedJob], origin: str, name: str) -> Picture
     }
     marks = [" *" * (isinstance(result, Step) and result.overlap.within_noise) for result in results]
     origin += " · * the exposed part is within noise" * any(marks)
-    drawing = Drawing("Where a step's time goes", origin, [rows_height(len(results))])
-    (axes,) = drawing.panels
-    texts = [as_digits(total * scale) + mark for total, mark in zip(totals, marks, strict=True)]
-    _write_beside(axes, _stack(axes, parts, scale), texts, 1.22)
-    axes.set_xlabel(f"step time ({unit})")
-    _label_layouts(axes, results)
+    heights = [rows_height(len(results))] * 2
+    drawing = Drawing("Throughput, and where a step's time goes", origin, heights, one_x=False)
+    speed, split = drawing.panels
+    rates = list(map(_tokens_per_s, results))
+    speed.barh(range(len(rates)), rates, 0.62, color=style.GREEN)
+    _write_beside(speed, rates, list(map(as_digits, rates)), 1.28)
+    speed.set_xlabel("throughput (tokens/s)")
+    speed.xaxis.set_major_formatter(EngFormatter(sep=""))
+    shares = {
+        label: (colour, hatch, [value / total for value, total in zip(values, totals, strict=True)])
+        for label, (colour, hatch, values) in parts.items()
+    }
+    _write_beside(split, _stack(split, shares, 100), marks, 1.06)
+    split.set_xlabel("share of the step's time (%)")
+    for axes in drawing.panels:
+        _label_layouts(axes, results)
     drawing.legend()
     return drawing.picture(name)
 
 
 def prediction_figure(steps: list[Step], origin: str) -> Picture | None:
-    steps = [step for step in steps if step.step_time_s and step.predicted_step_time_s]
+    steps = [
+        step for step in steps if step.step_time_s and step.predicted_step_time_s and _tokens_per_s(step)
+    ]
     if not steps:
         return None
-    scale, unit = time_unit(max(map(_time_of, steps)))
-    measured = [_time_of(step) * scale for step in steps]
-    predicted = [(step.predicted_step_time_s or 0) * scale for step in steps]
+    measured = list(map(_tokens_per_s, steps))
+    predicted = [_tokens_per_s(step) * _time_of(step) / (step.predicted_step_time_s or 1) for step in steps]
     drawing = Drawing("Measured against predicted", origin, [rows_height(len(steps))])
     (axes,) = drawing.panels
     rows = range(len(steps))
@@ -106,7 +122,8 @@ def prediction_figure(steps: list[Step], origin: str) -> Picture | None:
     axes.barh([row + 0.17 for row in rows], predicted, 0.32, label="predicted, and its error", **looks)  # type: ignore[arg-type]
     errors = [f"{guess / truth - 1:+.0%}" for guess, truth in zip(predicted, measured, strict=True)]
     _write_beside(axes, list(map(max, measured, predicted)), errors)
-    axes.set_xlabel(f"step time ({unit})")
+    axes.set_xlabel("throughput (tokens/s)")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     _label_layouts(axes, steps)
     drawing.legend()
     return drawing.picture("step-prediction")

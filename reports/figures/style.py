@@ -46,7 +46,9 @@ def literal(text: object, most: int = 44) -> str:
 class Drawing:
     """Panels above each other, under a title and the origin of the numbers, since a PNG travels alone."""
 
-    def __init__(self, title: str, origin: object, heights: Sequence[float], width: float = NARROW) -> None:
+    def __init__(
+        self, title: str, origin: object, heights: Sequence[float], width: float = NARROW, one_x: bool = True
+    ) -> None:
         self.title = title
         height = sum(heights) + TITLE_HEIGHT
         self.figure = Figure(figsize=(width, height), facecolor="white")
@@ -58,7 +60,7 @@ class Drawing:
             0.1 / width, 1 - 0.44 / height, literal(origin, letters * 4 // 3), size=SMALL, color=GREY
         )
         grid = self.figure.subplots(
-            len(heights), squeeze=False, sharex=True, gridspec_kw={"height_ratios": heights}
+            len(heights), squeeze=False, sharex=one_x, gridspec_kw={"height_ratios": heights}
         )
         self.panels: list[Axes] = list(grid[:, 0])
         self.legend_rows = 0

@@ -3,8 +3,14 @@
 import re
 from itertools import permutations
 
+import pytest
 from made_up_results import SIZES, document, step, sweep, verify
 from support import tool  # noqa: F401
+
+from reports.codec import from_json
+from reports.figures import steps
+from reports.figures.style import Drawing
+from reports.records import Step
 
 
 def machine(gpu, results, ranks=8):
@@ -67,3 +73,12 @@ def test_files_of_one_machine_with_different_tests_are_taken_together(tool):
     runs.append(machine("B", sweep(lambda _: 1.02) + sweep(lambda _: 1.02, name="alltoall")))
     text = ranking(tool, *(tool.write(f"{n}.json", run) for n, run in enumerate(runs)))
     assert text.startswith("No clear leader") and row(text, "8 × A", "100%", "0.json, 1.json")
+
+
+def test_the_figure_of_steps_shows_throughput_whatever_the_batch(monkeypatch):
+    monkeypatch.setattr(Drawing, "picture", lambda drawing, _: drawing)
+    results = [step(), step("tp8", 0.515, global_batch=4, tokens_per_s=4 * 2048 / 0.515)]
+    speed, split = steps.split_figure([from_json(Step, result) for result in results], "", "step").panels
+    ddp, tp = (bar.get_width() for bar in speed.patches)
+    assert tp / ddp == pytest.approx(0.97, abs=0.005) and "tokens/s" in speed.get_xlabel()
+    assert sum(bar.get_width() for bar in split.patches) == pytest.approx(2 * 100)

@@ -46,7 +46,9 @@ def test_a_suite_gets_every_figure_with_units_and_its_origin(tool, drawn):
     assert all("measured on cuda" in figure.texts[1].get_text() for figure in drawn)
     for figure in drawn:
         labels = " ".join(axes.get_xlabel() + axes.get_ylabel() for axes in figure.axes)
-        assert re.search(r"\((GB/s|µs|ms|GB|TFLOP|% of its bound|token rows a step)\)", labels), labels
+        assert re.search(r"\((GB/s|µs|ms|GB|TFLOP|tokens/s|% of its bound|token rows a step)\)", labels), (
+            labels
+        )
     curves = {line.get_label(): line for line in by_title["all_reduce fp32"].axes[0].lines}
     assert list(curves["ceiling: 250 GB/s"].get_ydata()) == [250, 250]
     fit = curves["fit: 20 µs + size / (114 GB/s)"]
@@ -57,9 +59,8 @@ def test_a_suite_gets_every_figure_with_units_and_its_origin(tool, drawn):
         if text.get_weight() == "bold"
     ]
     assert marked == ["node2:4", "node2:5"]
-    assert [
-        bar.get_width() for bar in by_title["Where a step's time goes"].axes[0].patches[::2]
-    ] == pytest.approx([700, 200, 100])
+    shares = by_title["Throughput, and where a step's time goes"].axes[1].patches[::2]
+    assert [bar.get_width() for bar in shares] == pytest.approx([70, 20, 10])
 
 
 def test_findings_come_worst_first_and_once(tool):
