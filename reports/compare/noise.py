@@ -250,13 +250,14 @@ class Rule:
         )
         error = math.hypot(max(limits.error, limits.own_error), doubt)
         above = replace(limits, error=error).at(USUAL_LIMIT)
+        width = max(replace(limits, error=error, inexact=0).at(USUAL_LIMIT), limits.inexact)
         if is_signal and ratio > allowed:
             outcome, below = "slower", min(below, ratio)
         elif ratio > allowed or is_signal:
             outcome, below = "too noisy", max(below, ratio)
         elif ratio < -max(allowed, above):
             outcome = "faster"
-        elif above + min(ratio + allowed, 0) > max(allowed, HEALTHY_SPREAD):
+        elif width + min(ratio + allowed, 0) > max(allowed, HEALTHY_SPREAD):
             outcome = "too noisy"
         else:
             outcome = "same" if ratio >= -allowed else "no slower"

@@ -40,6 +40,8 @@ def test_a_planted_slowdown_is_caught_at_its_size(tool, base, new, slowdown, cas
     ("base", "new", "code", "words"),
     [
         ("slower/all-sizes-other-hosts", "healthy/01", 0, "12 cases: 12 faster"),
+        ("healthy/01", "healthy/04", 0, "no regression (tolerance 5%). 12 cases: 12 same"),
+        ("healthy/02", "healthy/01", 0, "partly too noisy to judge (tolerance 5%). 12 cases: 6 too noisy"),
         ("healthy/01", "repeats/healthy", 0, "12 cases: 12 same"),
         ("../logs/own-gpu", "own-gpu-again", 0, "60 cases: 60 same"),
         ("../logs/own-gpu", "own-gpu-slower", 3, "30 slower"),
