@@ -22,7 +22,7 @@ struct JobRequest {
   std::optional<int> dp, chunks;
   std::optional<int64_t> bucket_bytes;
   bool has_layout = false;
-  bool is_brief = false;  // on the CPU, its default model is the smallest
+  bool is_brief = false;  // on the CPU, its default model and sequence are smaller
 };
 
 }  // namespace shardbench

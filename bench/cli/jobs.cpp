@@ -73,10 +73,11 @@ void override_sizes(ModelConfig& model, const JobRequest& request) {
   model.head_dim = request.head_dim.value_or(model.head_dim);
 }
 
-int64_t default_seq(const Job& job, Purpose purpose) {
+int64_t default_seq(const Job& job, Purpose purpose, bool is_brief) {
   const ModelConfig& model = job.model;
   const Layout& layout = job.layout;
-  const int64_t usual = purpose == Purpose::Verify ? 24 : purpose == Purpose::StepOnCpu ? 256 : 2048;
+  const int64_t on_cpu = is_brief ? 128 : 256;
+  const int64_t usual = purpose == Purpose::Verify ? 24 : purpose == Purpose::StepOnCpu ? on_cpu : 2048;
   const int64_t limit =
       model.learned_positions() ? model.max_positions : model.sliding_window.value_or(usual);
   // In verification a rank keeps at least two positions of each chunk, so that masks and orders matter.
@@ -143,7 +144,7 @@ Job make_job(const JobRequest& request, int world, Purpose purpose, const std::s
   }
   override_sizes(job.model, request);
 
-  job.seq = request.seq.value_or(default_seq(job, purpose));
+  job.seq = request.seq.value_or(default_seq(job, purpose, request.is_brief && !request.model));
   job.micro_batch = request.micro_batch.value_or(default_micro_batch(job.layout, purpose));
   job.microbatches = request.microbatches.value_or(default_microbatches(job.layout));
   job.dtype = request.dtype.value_or(purpose == Purpose::StepOnCpu ? DType::F32 : DType::BF16);

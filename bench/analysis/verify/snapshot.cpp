@@ -7,24 +7,40 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <span>
 
 namespace shardbench {
 namespace {
 
 enum class Content : int64_t { Loss, GradientNorm, Hidden, Gradient, MasterWeight, WorkingWeight };
 
-// Followed by `count` doubles. Widening is exact, so equal doubles were equal bits.
+// Followed by `count` values. Widening is exact, so equal doubles were equal bits.
 struct Header {
   Content content;
   int64_t parameter;
   Region region;
   int64_t first;
   int64_t count;
+  int64_t width = sizeof(double);  // or a float's, if that loses no bit
 };
 
-void append(std::string& bytes, const Header& header, const double* values) {
+void append(std::string& bytes, Header header, const double* values) {
+  const std::span wide(values, header.count);
+  std::vector<float> narrow(wide.size());
+  std::ranges::transform(wide, narrow.begin(), [](double value) { return static_cast<float>(value); });
+  const auto bits = [](double value) { return std::bit_cast<uint64_t>(value); };
+  const bool fits = std::ranges::equal(wide, narrow, {}, bits, bits);
+  if (fits) header.width = sizeof(float);
   bytes.append(reinterpret_cast<const char*>(&header), sizeof(header));
-  bytes.append(reinterpret_cast<const char*>(values), header.count * sizeof(double));
+  bytes.append(fits ? reinterpret_cast<const char*>(narrow.data()) : reinterpret_cast<const char*>(values),
+               header.count * header.width);
+}
+
+template <class T>
+double value_at(const char* data, int64_t index) {
+  T value = 0;
+  std::memcpy(&value, data + index * sizeof(T), sizeof(T));
+  return value;
 }
 
 // Calls visit(header, bytes) for each tensor. The bytes begin with the header.
@@ -33,7 +49,7 @@ void for_each_tensor(std::string_view part, const Visit& visit) {
   while (!part.empty()) {
     Header header{};
     std::memcpy(&header, part.data(), sizeof(header));
-    const size_t size = sizeof(header) + header.count * sizeof(double);
+    const size_t size = sizeof(header) + header.count * header.width;
     visit(header, part.substr(0, size));
     part.remove_prefix(size);
   }
@@ -49,8 +65,7 @@ void place(const Header& header, const char* data, int rank, int64_t rows, int64
     const int64_t row = region.first_row + (header.first + i) / region.cols;
     const int64_t col = region.first_col + (header.first + i) % region.cols;
     if (row >= rows || col >= cols) continue;  // padding
-    double value = 0;
-    std::memcpy(&value, data + i * sizeof(double), sizeof(double));
+    const double value = header.width == sizeof(float) ? value_at<float>(data, i) : value_at<double>(data, i);
     double& known = into.values[row * cols + col];
     int& holder = into.holders[row * cols + col];
     if (holder < 0) {

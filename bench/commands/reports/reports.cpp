@@ -67,6 +67,8 @@ void declare_report(const Command& command) {
 void declare_compare(const Command& command) {
   const PassedCommand compare(command, "BASE NEW");
   compare.value("--tolerance", "SHARE", "The slowdown that is allowed, as 5%, 5 or 0.05 (the default)");
+  compare.value("--new", "FILE", "The new run; all other files are baselines");
+  compare.value("--prices", "P,P", "Of a GPU-hour, for each file");
   compare.value("--min-bytes", "BYTES", "Do not judge the times of smaller collectives");
   compare.add_page_flags("compare.html");
   compare.value("--json", "FILE", "Gets every ratio and change");

@@ -126,12 +126,14 @@ std::vector<Stage> plan_stages(Session& session, const Options& suite, const Sui
 }
 
 // Stages that have not run yet are taken to cost as much per case as those of their command, or else as any.
+// `links` is one long case, and says nothing about the others.
 std::optional<double> seconds_left(const std::vector<Stage>& stages, size_t next) {
   const auto mean = [&](const std::string& command) -> std::optional<double> {
     double seconds = 0;
     double count = 0;
     for (const Stage& stage : stages) {
-      if (stage.seconds == 0 || (!command.empty() && stage.options.command != command)) continue;
+      const std::string& own = stage.options.command;
+      if (stage.seconds == 0 || (command.empty() ? own == "links" : own != command)) continue;
       seconds += stage.seconds;
       count += static_cast<double>(stage.cases.size());
     }
@@ -214,8 +216,7 @@ class SuiteRun {
 
   std::string clock(size_t next) const {
     const std::optional<double> left = round_ > 1 ? 0 : seconds_left(stages_, next);
-    if (!left) return {};
-    const double most = std::max(*left, seconds_to_burn());
+    const double most = std::max(left.value_or(0), seconds_to_burn());
     return fmt::format(" ({} so far{})", clock_text(total_.seconds()),
                        most > 0 ? ", about " + clock_text(most) + " left" : "");
   }
