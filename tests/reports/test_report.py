@@ -153,7 +153,10 @@ def test_a_sample_of_the_links_is_drawn(tool, drawn, ranks, drawn_as):
         suspects = figure.axes[0].collections[1].get_offsets()
         assert list(suspects[:, 0]) == [1, 1] and all(suspects[:, 1] < 13)
     result["routes"]["sender"][0] = ranks
-    assert tool("report", tool.write("bad.json", document([result], hosts))) == 2 and "routes" in tool.err
+    assert (
+        tool("report", tool.write("bad.json", document([result], hosts)), "--out=out") == 2
+        and "routes" in tool.err
+    )
 
 
 def test_files_with_only_the_required_keys_or_unknown_ones_open(tool):

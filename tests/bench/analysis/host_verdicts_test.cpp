@@ -6,6 +6,7 @@
 #include "bench/analysis/history.h"
 #include "bench/analysis/lost_hosts.h"
 #include "kernels/random.h"
+#include "tests/support/vectors.h"
 
 namespace shardbench {
 namespace {
@@ -163,6 +164,22 @@ TEST(History, ReportsNeitherABusyMomentNorWarmingUp) {
               IsEmpty());
   EXPECT_THAT(falls(900, [](int round) { return round < 5 ? 50 : 43; }), IsEmpty());
   EXPECT_THAT(falls(900, [](int round) { return round < 5 ? 10 : 50; }), IsEmpty());
+}
+
+TEST(History, FallsWhereTheReportsPackageSays) {
+  const Json all = test::read_vectors("degrading").at("series");
+  for (const Json& series : all) {
+    History history;
+    std::vector<int> found;
+    int round = 0;
+    for (const Json& stretch : series["stretches"]) {
+      for (int left = stretch[0]; left > 0; --left, ++round) {
+        const double time_s = round * series["seconds_a_round"].get<double>();
+        if (!history.record_rate({"links", "GB/s", stretch[1], time_s}).fall.empty()) found.push_back(round);
+      }
+    }
+    EXPECT_EQ(Json(found), series["falls_in_rounds"]) << series["name"];
+  }
 }
 
 TEST(History, CoversEveryRoundInFewPointsAndKeepsStagesApart) {
