@@ -28,6 +28,6 @@ listed=$(timeout 20 nvidia-smi -L 2>&1 | tee "$out/log.txt" | grep -c ^GPU)
 ((listed > 0)) || exit 0
 
 # Without the job's variables, which mpirun would take for its allocation. Slurm ends a health check at 60 s.
-env -i PATH="$PATH" HOME="$out" timeout 55 mpirun --allow-run-as-root --oversubscribe --bind-to none -np "$listed" \
-  shardbench suite --preset prolog --timeout 20 --out "$out" "${flags[@]}" >>"$out/log.txt" 2>&1
+env -i PATH="$PATH" HOME="$out" timeout $((55 - SECONDS)) mpirun --allow-run-as-root --oversubscribe --bind-to none \
+  -np "$listed" shardbench suite --preset prolog --timeout 20 --out "$out" "${flags[@]}" >>"$out/log.txt" 2>&1
 [[ ! -s $out/drain.txt ]] || drain "see $out/report.html"
