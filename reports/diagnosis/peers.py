@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from statistics import fmean
 
 from ..curves import MIB, Variant
@@ -23,6 +24,13 @@ class Peers:
     name: str
     size: int
     rates: dict[tuple[str, ...], float]
+    results: dict[tuple[str, ...], list[Collective]] = field(default_factory=dict)  # of every size
+
+    def mark_slow(self, hosts: tuple[str, ...], healthy: float, reason: str) -> None:
+        for result in self.results[hosts]:
+            is_slow = result.bytes == self.size and (result.busbw_gbs or 0) < LEAST_OF_HEALTHY * healthy
+            if is_slow and result.status == "pass":
+                result.status, result.reason = "slow", reason
 
 
 def _at_one_size(name: str, curves: list[tuple[tuple[str, ...], dict[int, float]]]) -> Iterator[Peers]:
@@ -41,19 +49,26 @@ def _at_one_size(name: str, curves: list[tuple[tuple[str, ...], dict[int, float]
 
 def peers_among(runs: list[tuple[Sweep, list[Collective]]], hosts: int) -> Iterator[Peers]:
     groups = defaultdict(list)
+    members: dict[object, dict[tuple[str, ...], list[Collective]]] = defaultdict(lambda: defaultdict(list))
     for sweep, results in runs:
         if len(names := tuple(sorted(sweep.hosts))) != hosts:
             continue
-        rates: dict[Variant, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+        by_variant: dict[Variant, dict[int, list[Collective]]] = defaultdict(lambda: defaultdict(list))
         for result in results:
             if result.bytes >= MIB and result.busbw_gbs is not None:  # latency differs with distance
-                rates[Variant.of(result)][result.bytes].append(result.busbw_gbs)
-        for variant, by_size in rates.items():
-            curve = {size: fmean(values) for size, values in by_size.items()}
-            groups[variant, sweep.ranks or 0, sweep.tool, sweep.gpu].append((names, curve))
-    for (variant, ranks, _, _), curves in groups.items():
+                by_variant[Variant.of(result)][result.bytes].append(result)
+        for variant, by_size in by_variant.items():
+            curve = {size: fmean([each.busbw_gbs or 0 for each in own]) for size, own in by_size.items()}
+            key = variant, sweep.ranks or 0, sweep.tool, sweep.gpu
+            groups[key].append((names, curve))
+            members[key][names] += chain(*by_size.values())
+    for key, curves in groups.items():
+        variant, ranks, *_ = key
         name = variant.name + f" on {counted(ranks, 'rank')}" * bool(ranks)
-        yield from (peers for peers in _at_one_size(name, curves) if len(peers.rates) > 1 and ranks != 1)
+        for peers in _at_one_size(name, curves):
+            if len(peers.rates) > 1 and ranks != 1:
+                peers.results = members[key]
+                yield peers
 
 
 def slow_single_hosts(peers: Peers) -> Iterator[Blame]:
@@ -64,6 +79,7 @@ def slow_single_hosts(peers: Peers) -> Iterator[Blame]:
                 f"{host} reaches {as_bandwidth(rate)} in {peers.name} at {as_binary_bytes(peers.size)}, "
                 f"against {as_bandwidth(healthy)} on a healthy host"
             )
+            peers.mark_slow((host,), healthy, message)
             yield blame("slow-host", [host], len(peers.rates) > 2, message)
 
 
@@ -97,19 +113,18 @@ def judged_pairs(peers: Peers) -> tuple[Links, list[Blame]]:
             routes_of[host].append(route)
         if bad.isdisjoint(route):
             figures = f"{as_bandwidth(rates[route])}, against {as_bandwidth(healthy)} for a healthy pair"
-            blames.append(
-                blame(
-                    "slow-pair", route, False, f"{' and '.join(route)} are slow together {where}: {figures}"
-                )
-            )
+            message = f"{' and '.join(route)} are slow together {where}: {figures}"
+            blames.append(blame("slow-pair", route, False, message))
+            peers.mark_slow(route, healthy, message)
     for host, routes in routes_of.items():
         best = max(routes, key=lambda route: rates[route])
         figures = (
             f"at most {as_bandwidth(rates[best])}, against {as_bandwidth(slow[best])} for a healthy pair"
         )
-        blames.append(
-            blame("slow-host", [host], True, f"{host} is slow with {len(routes)} partners {where}: {figures}")
-        )
+        message = f"{host} is slow with {len(routes)} partners {where}: {figures}"
+        blames.append(blame("slow-host", [host], True, message))
+        for route in routes:
+            peers.mark_slow(route, slow[route], message)
 
     hosts = sorted({host for route in rates for host in route})
     result, place = _heat_map(peers, hosts, rates), {host: rank for rank, host in enumerate(hosts)}

@@ -3,8 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
-from ..hardware import Hardware, Spreading, ceiling_gbs, detect
+from ..hardware import Hardware, Spreading, ceiling_gbs, detect, preset
 from ..logs.collectives import NCCL_COLLECTIVES
 from ..logs.sweep import Sweep
 from ..records import Blame, Collective, SweepSummary
@@ -14,6 +15,7 @@ from .healthy_rates import LeastRate, least_busbw, least_link_rate
 
 FLOATS = ("fp64", "fp32", "fp16", "bf16")
 ONE_WAY = ("p2p_bandwidth", "rdma_write_bandwidth", "rdma_read_bandwidth", "rdma_send_bandwidth")
+SLOWEST_NIC_GBS = 12.5  # 100 Gbit/s: no host with NVLink is built with less than one
 
 
 def _spreading(sweep: Sweep, hardware: Hardware, is_given: bool) -> Spreading | None:
@@ -43,6 +45,24 @@ def _least(sweep: Sweep, hardware: Hardware, group: Spreading, result: Collectiv
     return least_busbw(hardware, group, result.collective, result.bytes, bus_bytes, is_like_published)
 
 
+def _without_a_network(
+    sweep: Sweep, hardware: Hardware, group: Spreading, result: Collective
+) -> LeastRate | None:
+    """A log does not name its network, but it can be too slow for any."""
+    if hardware.lacks_nvlink or result.collective in ONE_WAY:
+        return None
+    least = _least(sweep, replace(hardware, between_gbs=SLOWEST_NIC_GBS / group.per_node), group, result)
+    return least and LeastRate(least.gbs, "even one NIC of 100 Gbit/s in each host gives more")
+
+
+def _on_usual_network(sweep: Sweep, hardware: Hardware, group: Spreading, result: Collective) -> str:
+    usual = preset(hardware.name)
+    least = usual and _least(sweep, usual, group, result)
+    if not least:
+        return ""
+    return f"with the vendor's NICs (--hardware {hardware.name}), at least {as_digits(least.gbs)} is expected"
+
+
 def against_reference(
     sweep: Sweep, results: list[Collective], summary: SweepSummary, given: Hardware | None
 ) -> Iterator[Blame]:
@@ -60,10 +80,13 @@ def against_reference(
         for result in results:
             result.ceiling_gbs, result.efficiency = ceiling, (result.busbw_gbs or 0) / ceiling
     largest = max(result.bytes for result in results)
+    at_largest = [result for result in results if result.bytes == largest]
+    is_network_unknown = group.nodes > 1 and not hardware.between_gbs
+    rule = _without_a_network if is_network_unknown else _least
     judged = [
         ((result.busbw_gbs or 0) / least.gbs, least, result)
-        for result in results
-        if result.bytes == largest and (least := _least(sweep, hardware, group, result))
+        for result in at_largest
+        if (least := rule(sweep, hardware, group, result))
     ]
     # Half a last digit keeps a rate that was printed as 0.00 from failing.
     for share, least, result in sorted(judged, key=lambda entry: -entry[0]):
@@ -81,3 +104,8 @@ def against_reference(
         for result in slow:
             result.reason = message
         yield blame("below-reference", hosts, bool(hosts), message)
+    elif (
+        judged and is_network_unknown and (usual := _on_usual_network(sweep, hardware, group, at_largest[0]))
+    ):
+        figure = f"{as_bandwidth(at_largest[0].busbw_gbs)} at {as_binary_bytes(largest)}"
+        summary.reference = f"{figure}. The log does not name its network: {usual}"

@@ -36,13 +36,15 @@ def slow_transports(sweep: Sweep) -> Iterator[Blame]:
 
     sockets = {host for host, names in network.items() if any("Socket" in name for name in names)}
     sockets |= said.chose_sockets - used.keys()
+    sockets |= {host for host in said.chose_tcp_provider if network.get(host, True)}
     others_have_rdma = any(names and host not in sockets for host, names in network.items())
     is_fault = on_board or others_have_rdma or not sweep.gpu or bool(detect(sweep.gpu))
     what = "NCCL takes TCP sockets between hosts"
     yield from _slow_transport("socket-fallback", sweep, [*sockets] * spans_hosts, is_fault, what)
 
     direct = {host for host, names in network.items() if any("GDRDMA" in name for name in names)}
-    staged = ({host for host, names in network.items() if names} | (said.gdr_disabled - used.keys())) - direct
+    disabled = {host for (host, _), is_enabled in said.gdr.items() if not is_enabled} - used.keys()
+    staged = ({host for host, names in network.items() if names} | disabled) - direct
     is_fault = bool(direct) or (on_board and not WITH_GRACE.search(sweep.gpu))
     what = "network traffic passes through host memory, without GPUDirect RDMA"
     yield from _slow_transport("gdr-off", sweep, [*staged - sockets] * spans_hosts, is_fault, what)

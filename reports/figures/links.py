@@ -146,7 +146,7 @@ def link_figure(result: Links, origin: str, is_bandwidth: bool) -> Picture | Non
         return None
     between = [route for route in routes if hosts[route[0]] != hosts[route[1]]]
     title, name = ("Link bandwidth", "links") if is_bandwidth else ("Link latency", "links-latency")
-    details = [origin]
+    details = [origin, *result.name.split("links by ")[1:]]
     details += [f"{as_binary_bytes(result.bytes)} messages"] if is_bandwidth and result.bytes else []
     if is_drawn_as_dots(result):
         details.append("each dot is a rank's median link" + " to other hosts" * bool(between))

@@ -10,6 +10,7 @@ from .tables import FIGURE, Table
 SIZE = r"(?P<size>\d{1,15}(?:\.\d{1,9})?) ?(?P<unit>[KMGT]?)i?B"
 TITLE = re.compile(r"The (?:average|\S+ payload) bandwidth of all_reduce .*?(\d{1,7}) ranks")
 ROW = re.compile(rf"\| ?(?:{SIZE} ?\| ?)?(?P<busbw>{FIGURE}) ?GBps ?\| ?(?P<algbw>{FIGURE}) ?GBps ?\|")
+HEADER = re.compile(r"\| ?payload ?\| ?busbw ?\| ?algbw ?\|")
 STARTS_AS_ROW = re.compile(r"\| ?(?:\d|$)|.*GBps ?\|")
 OLD_FIGURE = re.compile(rf"(algbw|busbw): ({FIGURE}) GBps")  # when it ran one size
 GPU = re.compile(r"DeviceProperties\(name='([^']+)'")
@@ -24,12 +25,12 @@ def read(path: Path, text: str) -> list[Sweep]:
     sweeps: list[Sweep] = []
     table = payload = algbw = None
     gpu = ""
-    for line in clean_lines(text) if "trials" in text else ():
+    for line in clean_lines(text) if "GBps" in text or "trials" in text else ():
         if device := GPU.search(line.whole):
             gpu = device[1]
-        elif title := TITLE.match(line.text):
+        elif (title := TITLE.match(line.text)) or (HEADER.match(line.text) and (not table or table.sizes)):
             sweep = Sweep(path, line.number, "all_reduce_bench.py", collective="all_reduce", over_nccl=True)
-            sweep.ranks, sweep.last_line = int(title[1]), line.number
+            sweep.ranks, sweep.last_line = int(title[1]) if title else None, line.number
             sweep.named_gpu = gpu
             sweeps.append(sweep)
             table, payload, algbw = Table(sweep, ROW, STARTS_AS_ROW), re.search(SIZE, line.text), None

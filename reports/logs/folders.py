@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from itertools import product
 from pathlib import Path
 
 from ..outputs import Kind, is_of_kind
@@ -13,7 +14,9 @@ from .sweep import Sweep
 
 NO_LOGS = re.compile(r"(?i)\.(?:png|jpe?g|svg|pdf|html|xml|xlsx|csv|tsv|md|sh|sbatch|py|toml|ya?ml)")
 LINE_OF_HOSTS = re.compile(r"\s*(?:[\w.\[\],:-]+(?:\s+(?:\w+=\d+|[\w.-]*\d)){0,2}\s*)?(?:#.*)?")
-HOST = re.compile(r"[A-Za-z][A-Za-z\d-]*\d")
+ADDRESS = r"\d+(?:\.\d+){3}"
+HOST = re.compile(rf"[A-Za-z][A-Za-z\d-]*\d|{ADDRESS}")
+WORDS = [re.compile(rf"{ADDRESS}|{word}") for word in (r"[^_.,+ ]+", r"[A-Za-z]+-\d+", r"[A-Za-z\d]+")]
 HEAD = 1 << 16  # characters, by which a file without a run is judged
 
 
@@ -55,15 +58,31 @@ def _shape(name: str) -> str:
     return re.sub(r"\d+", "0", name)
 
 
+def _words(name: str, pattern: re.Pattern[str] = WORDS[0]) -> list[str]:
+    return pattern.findall(re.sub("-(?:to|vs)-", "_", name))
+
+
 def _pair_in_name(path: Path) -> list[str]:
-    """Two words that differ only in their digits, as in node01_node02.log."""
-    for separators in (r"[_.,+ ]|-(?:to|vs)-", r"[^A-Za-z\d]"):
+    """Two words that differ only in their digits, as in node01_node02.log or node01_node02/out.log."""
+    for name, pattern in product((path.name, path.parent.name), WORDS):
         by_shape = defaultdict(list)
-        for word in filter(HOST.fullmatch, dict.fromkeys(re.split(separators, path.name))):
+        for word in filter(HOST.fullmatch, dict.fromkeys(_words(name, pattern))):
             by_shape[_shape(word)].append(word)
         if pairs := [words for words in by_shape.values() if len(words) == 2]:
             return pairs[-1]
     return []
+
+
+def _pairs_in_names(paths: set[Path]) -> dict[Path, list[str]]:
+    """Or the two places in which the names differ, if some word is found in both."""
+    words = {path: _words(path.name) for path in paths}
+    places = [set(column) for column in zip(*words.values(), strict=False)]
+    varying = [place for place, found in enumerate(places) if len(found) > 1]
+    if len(varying) == 2 and any(word[0].isalpha() for word in places[varying[0]] & places[varying[1]]):
+        pairs = {path: [own[place] for place in varying] for path, own in words.items()}
+        if all(one != other for one, other in pairs.values()):  # unlike host_host and host_device
+            return pairs
+    return {path: _pair_in_name(path) for path in paths}
 
 
 def as_one_campaign(sweeps: list[Sweep], without_run: dict[Path, NoRun]) -> list[Sweep]:
@@ -80,7 +99,16 @@ def as_one_campaign(sweeps: list[Sweep], without_run: dict[Path, NoRun]) -> list
     if left_out:
         sweeps[0].notes.append(f"beside it, {listed(left_out, 3)} held no run, and counted for nothing")
     if len(logs) > 1:
-        for sweep in sweeps:
-            if not sweep.devices and not sweep.named_hosts and len(sweep.hosts) <= 1:
-                sweep.named_hosts = _pair_in_name(sweep.path)
+        nameless = [each for each in sweeps if not (each.devices or each.named_hosts or each.hosts[1:])]
+        pairs = _pairs_in_names({sweep.path for sweep in nameless})
+        for sweep in nameless:
+            sweep.named_hosts = pairs[sweep.path]
+        tests = Counter(
+            test for test, _ in {(s.collective, s.path) for s in nameless if s.ranks == 2 and not s.hosts}
+        )
+        if (most := max(tests.values(), default=0)) > 2:
+            sweeps[0].notes.append(
+                f"{most:,} logs of two ranks name no hosts, so they were not set against each other. "
+                "Name them like node01_node02.log"
+            )
     return sweeps

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .launches import LAUNCHER, PROGRAM, launch_in
 from .lines import Line, clean_lines
+from .nccl_messages import by_any_name
 from .sweep import Sweep
 
 SIGNAL = r"(?:Killed|Terminated|Aborted|Hangup|Bus error|Illegal instruction|Floating point exception)\b"
@@ -41,13 +42,17 @@ TALK_OF_FAILURE = re.compile(
     r"(?:\w{0,40}(?-i:Error)|error(?! file| log| path)|fatal|fail(?:ed|ure|s)?|abort(?:ed|ing)?"
     r"|kill(?:ed|ing)|cancell?ed|terminat(?:ed|ing)(?! normally)|interrupted|crashed|died|timed out"
     r"|exceeded|out.of.memory"
+    r"|double free|fallen off the bus|state ?[:=] ?(?:timeout|node_fail|preempted)"
     r"|core dumped|unable to|cannot|can't|could not|couldn't|not found|no such|not enough|no route|no space"
     r"|denied|refused|unreachable|invalid|unrecognized|connection (?:reset|lost|closed)|broken pipe"
     r"|(?:exit(?:ed)?|return(?:ed)?)(?: with)?(?: exit)?(?: code| status)?[:= ]{1,3}[1-9]\d*)"
     r"(?![\w/=-])(?!(?: [a-z]+)? ?[:=] ?(?:0|none)\b(?!\.))",
     re.IGNORECASE,
 )
-HARMLESS = re.compile(r"\b(?:INFO|DEBUG|WARN|(?i:warning))\b|couldn't chdir|TMPDIR|propagate RLIMIT")
+HARMLESS = re.compile(
+    r"\b(?:INFO|DEBUG|WARN|(?i:warning))\b|couldn't chdir|TMPDIR|propagate RLIMIT"
+    r"|sent help message|_base_help_aggregate"  # Open MPI counts the repeats of a message at its exit
+)
 LAUNCHER_SPEAKS = re.compile(rf"(?:^| |\[)({LAUNCHER}|ssh|salloc|usage|Usage)[:@]")
 NAMES_A_JOB = re.compile(rf"(?<![\w.-])(?:{PROGRAM}|srun|mpirun|mpiexec|prterun)(?![\w./-])")
 LOOKS_BACK = re.compile(r"(?i)done|finish|complet|success|timed|exit|ended|was")  # before a command
@@ -66,7 +71,7 @@ class Listener:
         self.sweeps, self.starts = sweeps, [sweep.line for sweep in sweeps]
         self.lost = Sweep(path, 0, *((sweeps[0].tool, sweeps[0].backend) if sweeps else ("a job",)))
         self.started = 0
-        self.hosts: set[str] = set(sweeps[0].hosts if sweeps else ())
+        self.hosts = by_any_name(sweeps[0].hosts if sweeps else ())
         self.heard_at_first: set[str] = set()
         self.talk = ""  # of failure, since the last launch
         self.box: list[str] | None = None
@@ -107,7 +112,7 @@ class Listener:
     def read_outside(self, line: Line) -> None:
         is_last = self.started == len(self.sweeps)
         launch = launch_in(line)
-        if launch and launch.flags is not None and not LOOKS_BACK.search(" ".join(launch.before)):
+        if launch and launch.is_a_command and not LOOKS_BACK.search(" ".join(launch.before)):
             if self.launched and self.launched[1] != launch.program:
                 self.end_launch()
             self.launched = line, launch.program
@@ -127,14 +132,14 @@ class Listener:
     def read_of_nccl(self, line: Line, sweep: Sweep) -> None:
         is_of_next = sweep.finished and sweep.last_line < line.number and 0 < self.started < len(self.sweeps)
         if is_of_next:
-            self.sweeps[self.started].messages.read(line.whole, ())
+            self.sweeps[self.started].messages.read(line.whole, {})
         else:
             sweep.messages.read(line.whole, self.hosts)
 
     def read(self, line: Line) -> None:
         if (started := bisect_right(self.starts, line.number)) != self.started:
             self.started, self.box, self.launched = started, None, None
-            self.hosts = set(self.sweeps[started - 1].hosts)
+            self.hosts = by_any_name(self.sweeps[started - 1].hosts)
         sweep = self.sweeps[max(started - 1, 0)] if self.sweeps else self.lost
         if started and line.number < sweep.last_line and (line.is_comment or ONLY_A_ROW.fullmatch(line.text)):
             return

@@ -11,6 +11,8 @@ PROGRAM = (
     r"|all_reduce_bench\.py|ds_bench|run_all\.py"
 )
 IS_LAUNCHER, IS_PROGRAM = re.compile(LAUNCHER), re.compile(PROGRAM)
+PROMPT = re.compile(r"(?:\++|.*[$#])(?: \w+=\S*)*")  # or the shell's trace, and then variables
+ONLY_ASKS = {"-h", "--help", "--version", "--list"}
 HOST = re.compile(r"[A-Za-z0-9][\w.-]*")
 
 
@@ -25,6 +27,13 @@ class Launch:
     flags: list[str] | None  # the launcher's, if there is one
     program: str
     arguments: list[str]
+
+    @property
+    def is_a_command(self) -> bool:
+        """As opposed to a mention of the program."""
+        return self.flags is not None or bool(
+            PROMPT.fullmatch(" ".join(self.before)) and not ONLY_ASKS.intersection(self.arguments)
+        )
 
     @property
     def ranks(self) -> int | None:
@@ -48,5 +57,6 @@ def launch_in(line: Line) -> Launch | None:
     for index in range(launcher or 0, len(words)):
         if IS_PROGRAM.fullmatch(names[index]):
             flags = None if launcher is None else words[launcher + 1 : index]
-            return Launch(words[: launcher or 0], flags, names[index], words[index + 1 :])
+            before = words[: index if launcher is None else launcher]
+            return Launch(before, flags, names[index], words[index + 1 :])
     return None

@@ -83,7 +83,9 @@ def _files(page: str, articles: list[Article]) -> dict[str, bytes]:
 def report_files(runs: list[Run], overviews: list[Overview]) -> dict[str, bytes]:
     articles = []
     for number, (run, overview) in enumerate(zip(runs, overviews, strict=True), 1):
-        sections = [section for make in SECTIONS if (section := make(run)).rows]
+        # In a folder of pairs, the heat map sums up the many curves.
+        order = dict.fromkeys([network.links_section, *SECTIONS] if run.facts.sweeps else SECTIONS)
+        sections = [section for make in order if (section := make(run)).rows]
         articles.append(Article([overview], sections, f"run{number}-" * (len(runs) > 1)))
     return _files("report.html", articles)
 

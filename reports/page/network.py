@@ -71,6 +71,7 @@ def _log_row(sweep: SweepSummary) -> dict[str, Cell]:
         "Rows": number(sweep.rows),
         "Ran to its end": words("yes") if sweep.completed else words("no", "error"),
         "Average busbw": number(sweep.avg_busbw_gbs, as_bandwidth),
+        "Against healthy hardware": words(sweep.reference),
     }
 
 
@@ -89,7 +90,8 @@ def collectives_section(run: Run) -> Section:
     for curve in curves:
         by_collective[curve.variant.collective].append(curve)
     section.add(*(collective_figure(run, group) for group in list(by_collective.values())[:MOST_FIGURES]))
-    section.add(table("The runs in the log", map(_log_row, run.facts.sweeps)))
+    sweeps = run.facts.sweeps
+    section.add(table("The runs in the log", map(_log_row, sweeps), folded=len(sweeps) > 8))
     corruption = (_corruption_row(result, place) for result in results for place in result.corruption)
     section.add(table("Where values were wrong", corruption, folded=True))
     section.add(table("Every measurement", map(_measurement_row, results), folded=True))
@@ -122,17 +124,18 @@ def _ranks_table(result: Links) -> Table | None:
 
 def links_section(run: Run) -> Section:
     section = Section("Links", "Is any link slow?", "")
-    # A burn-in measures them again and again.
     results = [result for result in run.measured(Links) if result.matrix_gbs or result.routes]
-    for result in ([result for result in results if result.status != "pass"] or results)[-1:]:
+    # An import has one for each test, and a burn-in measures the same again and again.
+    results = sorted(results if run.facts.sweeps else results[::-1], key=lambda each: each.status == "pass")
+    for result in results[: MOST_FIGURES if run.facts.sweeps else 1]:
         section.introduction = (
-            "A sample of the pairs exchanged messages. A slow NIC or host lies below the others, and the hosts "
-            "behind a slow uplink lie there side by side."
+            "A sample of the pairs exchanged messages. A slow NIC or host lies below the others, and the "
+            "hosts behind a slow uplink lie there side by side."
             if is_drawn_as_dots(result)
-            else "Pairs of ranks exchanged messages. A slow host shows as a dark row and column, and a slow link "
-            "as a single dark cell."
+            else "Pairs of ranks exchanged messages. A slow host shows as a dark row and column, and a "
+            "slow link as a single dark cell."
         )
         origin = result.origin or run.origin
         section.add(*(link_figure(result, origin, is_bandwidth) for is_bandwidth in (True, False)))
-        section.add(_ranks_table(result))
+    section.add(*map(_ranks_table, results[:1]))
     return section

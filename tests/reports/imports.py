@@ -18,6 +18,7 @@ def text_of(name):
 def run_of(folder: Path, logs, hardware=None):
     """`logs` is one text, or several by the names of their files."""
     for name, text in ({"run.log": logs} if isinstance(logs, str) else logs).items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     path = folder / "run.log" if isinstance(logs, str) else folder
     return import_logs([path], Hints(hardware=preset(hardware) if hardware else None))

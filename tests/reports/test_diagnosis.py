@@ -12,7 +12,7 @@ from support import check_schema, fixture, tool  # noqa: F401
 
 from reports.inputs import import_logs
 from reports.logs.sweep import Hints
-from reports.records import Links
+from reports.records import Collective, Links
 
 H100 = "NVIDIA H100 80GB HBM3"
 HEALTHY = [*LOGS.glob("healthy*"), *LOGS.glob("own-gpu*"), *LOGS.glob("rccl*")]
@@ -164,6 +164,8 @@ def test_a_host_in_every_run_with_wrong_values_is_named(tmp_path):
         ("NVIDIA H100 NVL", ("a",), None, 20, []),
         ("Graphics Device", ("a",), "h100", 200, [("below-reference",)]),
         (H100, ("a", "b"), None, 40, []),  # its network is not known
+        (H100, ("a", "b"), None, 2, [("below-reference",)]),  # but none is so slow
+        ("NVIDIA A100 80GB PCIe", ("a", "b"), None, 2, []),
         (H100, ("a", "b"), "h100", 40, [("below-reference",)]),
         (H100, ("a", "b"), "h100-edr", 40, []),
     ],
@@ -272,3 +274,142 @@ def test_a_matrix_between_gpus_is_judged_as_links(tmp_path, gpu, rate, expected)
     (links,) = run.of_kind(Links)
     assert [(blame.code, blame.ranks) for blame in run.blames] == expected
     assert links.matrix_gbs[6][2] == rate(6, 2) and run.exit_code == (3 if expected else 0)
+
+
+def died(*lines, hosts=8):
+    """A line is a launcher's, or a host's number and NCCL's warning."""
+    names = [f"ip-10-0-0-{n}" for n in range(1, hosts + 1)]
+    said = [
+        line if isinstance(line, str) else "ip-10-0-0-{}:1:2 [0] x.cc:9 NCCL WARN {}".format(*line)
+        for line in lines
+    ]
+    return "\n".join([*NcclRun(ranks=hosts, hosts=names).preamble(), *said, ""])
+
+
+NO_ROUTE = "socketStartConnect: Connect to 10.0.0.{}<1> failed : No route to host".format
+REFUSED = (
+    "socketPollConnect: connect to 10.0.0.{}<1> returned Connection refused, exceeded retry count".format
+)
+CLOSED = "socketProgress: Connection closed by remote peer 10.0.0.{}<1>".format
+COMPLETION = "NET/IB: Got completion from peer 10.0.0.{}<1> with status=12 vendor err 129".format
+NO_PATH = "Call to ibv_modify_qp failed with 110 Connection timed out, remote GID ::ffff:10.0.0.{}".format
+TIME_LIMIT = "slurmstepd: error: *** STEP 1.0 ON ip-10-0-0-1 CANCELLED AT 9 DUE TO TIME LIMIT ***"
+
+
+@pytest.mark.parametrize(
+    ("lines", "bad", "suspects"),
+    [
+        ([(1, NO_ROUTE(3)), (2, NO_ROUTE(3)), (4, REFUSED(1))], [3], []),
+        ([(4, REFUSED(1)), (1, COMPLETION(3)), (2, COMPLETION(3)), (4, COMPLETION(1))], [3], []),
+        ([(1, REFUSED(3)), (2, REFUSED(3))], [3], []),
+        ([(1, NO_PATH(3)), (2, NO_PATH(3))], [3], []),
+        ([(1, CLOSED(2)), (1, CLOSED(3))], [], [2, 3]),
+        ([(5, COMPLETION(99))], [], [5]),
+        ([(5, COMPLETION(99)), (6, COMPLETION(99))], [], []),
+        ([(2, "NET/IB : Got async event : client reregistration"), TIME_LIMIT], [], []),
+        ([(2, "Call to ibv_open_device failed"), TIME_LIMIT], [], []),
+        ([(2, "Call to ibv_reg_mr failed"), TIME_LIMIT], [2], []),
+        (["srun: error: Task launch for StepId=5.0 failed on node ip-10-0-0-3: Socket timed out"], [3], []),
+        (
+            [
+                "srun: error: ip-10-0-0-1: task 0: Exited with exit code 3",
+                "srun: error: ip-10-0-0-3: task 2: Segmentation fault",
+            ],
+            [],
+            [3],
+        ),
+    ],
+)
+def test_bystanders_of_a_failure_are_not_blamed(tmp_path, lines, bad, suspects):
+    run = run_of(tmp_path, died(*lines))
+    found = [[int(name[-1]) for name in hosts_with(run, verdict)] for verdict in ("bad", "suspect")]
+    assert (run.verdict, found) == ("error", [bad, suspects])
+
+
+def test_a_connection_without_an_address_points_to_the_silent_host(tmp_path):
+    warning = "socketPollConnect: connect returned Connection refused, exceeded error retry count (35)"
+    assert alarms(run_of(tmp_path, died((1, warning), (2, warning), hosts=3))) == [
+        ("library-error", "ip-10-0-0-3")
+    ]
+
+
+@pytest.mark.parametrize("place", [r"(on +larch\d+)", r"(?m)^(larch\d+)"])
+def test_a_host_is_one_with_and_without_its_domain(tmp_path, place):
+    for name in ("p2p-off", "connect-failed"):
+        run = run_of(tmp_path, re.sub(place, r"\1.example.org", text_of(name)))
+        assert (len(hosts_with(run, "bad")), hosts_with(run, "suspect")) == (1, [])
+
+
+def test_other_words_for_a_transport(tmp_path):
+    info = "gpu-1:1:2 [0] NCCL INFO {}\n".format
+    near, far = (info(f"GPU Direct RDMA {word} for GPU 18000 / HCA 0") for word in ("Enabled", "Disabled"))
+    log = NcclRun(gpu=H100).text()
+    assert alarms(run_of(tmp_path, far + near + log)) == []
+    assert alarms(run_of(tmp_path, far + log)) == [("gdr-off", "gpu-1")]
+    tcp = info("NET/OFI Selected Provider is tcp (found 1 nics)")
+    assert alarms(run_of(tmp_path, tcp + log)) == [("socket-fallback", "gpu-1")]
+
+
+@pytest.mark.parametrize(
+    ("last_words", "verdict"),
+    [
+        (
+            "[n1:9] 7 more processes have sent help message help-mpi-btl-openib.txt / error in device init",
+            "pass",
+        ),
+        ('[n1:9] Set MCA parameter "orte_base_help_aggregate" to 0 to see all help / error messages', "pass"),
+        ("all_reduce_perf -b 8 -e 8G: PASSED", "pass"),
+        ("+ NCCL_DEBUG=WARN ./all_gather_perf -g 8", "error"),
+        ("me@n1:~$ ./all_gather_perf", "error"),
+        ("State: NODE_FAIL", "error"),
+    ],
+)
+def test_what_follows_the_last_run(tmp_path, last_words, verdict):
+    assert run_of(tmp_path, f"{NcclRun().text()}{last_words}\n").verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "hosts"),
+    [
+        ("{}_{}/out.log", ["n1", "n2", "n3", "n4"]),
+        ("{}-{}.log", ["gpu-1", "gpu-2", "gpu-3", "gpu-4"]),
+        ("bw_{}_{}.log", ["10.0.0.1", "10.0.0.2", "10.0.0.3", "10.0.0.4"]),
+        ("{}_to_{}.txt", ["ant", "bee", "cat", "dog"]),
+    ],
+)
+def test_the_names_of_files_give_the_hosts_of_pairs(tmp_path, name, hosts):
+    fast = text_of("ib-write-bw")
+    slow = re.sub(r"39\d\.", "92.", fast)
+    run = run_of(
+        tmp_path, {name.format(*pair): slow if hosts[2] in pair else fast for pair in combinations(hosts, 2)}
+    )
+    assert alarms(run) == [("slow-host", hosts[2])]
+    assert sum(result.status == "slow" for result in run.of_kind(Collective)) == 3
+
+
+def test_pairs_without_hosts_are_said_not_to_be_compared(tmp_path):
+    run = run_of(tmp_path, {f"slurm-{n}.out": text_of("ib-write-bw") for n in range(3)})
+    assert "3 logs of two ranks name no hosts" in run.facts.warnings[0]
+
+
+def test_a_log_of_an_unknown_network_is_told_what_the_usual_one_gives(tmp_path):
+    run = run_of(tmp_path, at(40, ("a", "b"), "all_reduce", 16, gpu=H100))
+    assert "(--hardware h100), at least 233 is expected" in run.facts.sweeps[0].reference
+
+
+def test_the_page_of_a_folder_leads_with_a_heat_map_of_each_test(tool):
+    logs = {
+        f"{a}{b}.log": at(40, (a, b), sizes=(1 << 28,)) + at(40, (a, b), ranks=4, sizes=(1 << 28,))
+        for a, b in combinations("xyz", 2)
+    }
+    run_of(tool.folder, logs)
+    assert tool("report", ".", "--out=report") == 0
+    page = tool.read("report/report.html")
+    assert page.index("Is any link slow?") < page.index("How fast are the collectives?")
+    assert (tool.folder / "report/links-2.png").exists()
+
+
+def test_a_table_of_all_reduce_bench_is_read_without_its_title(tmp_path):
+    text = text_of("all-reduce-bench")
+    whole, pasted = (run_of(tmp_path, log) for log in (text, text[text.index("| payload") :]))
+    assert [each.busbw_gbs for each in pasted.results] == [each.busbw_gbs for each in whole.results]
