@@ -116,9 +116,12 @@ def _key_figures(run: Run) -> Iterator[KeyFigure]:
         share = f", {as_percent(point.efficiency)} of the ceiling" if point.efficiency else ""
         detail = f"{curve.variant.collective} at {as_binary_bytes(point.bytes)}{share}"
         yield KeyFigure("Bus bandwidth", as_bandwidth(point.busbw_gbs), detail)
-    for links in run.measured(Links)[-1:]:
+    for links in sorted(run.measured(Links), key=lambda links: bool(links.suspects))[-1:]:
         if rates := [gbs for _, _, gbs in links.measured_routes()]:
-            healthy = f"of {counted(len(rates), 'link')}; no suspect"
+            healthy = (
+                f"of {len(rates):,} {links.name}" if run.facts.sweeps else f"of {counted(len(rates), 'link')}"
+            )
+            healthy += "; no suspect"
             detail = f"suspect: {listed(links.suspects, 2)}" if links.suspects else healthy
             yield KeyFigure("Slowest link", as_bandwidth(min(rates)), detail)
     if steps := [step for step in run.measured(Step) if step.tokens_per_s]:

@@ -21,7 +21,6 @@ REACH = 8  # a case's noise counts in full for one that takes up to this many ti
 STRAY = math.log(1.25)  # a single case of a healthy sweep can be this far off, however smooth the rest is
 HEALTHY_SPREAD = math.log(1.15)  # between healthy pairs of hosts. Wider noise leaves nothing to call "same".
 TICK = 4e-3  # seconds that a thread can wait for a core
-MEAN_OF = 20  # iterations, among which a log's time spreads one such wait
 
 
 def _student(chance: float) -> float:
@@ -202,6 +201,7 @@ class Rule:
     cases: int = 1  # in the whole comparison
     stall: float = 0
     other_hosts: bool = False
+    mean_of: int = 20  # iterations, among which a log's time spreads one wait for a core
 
     @property
     def allowed(self) -> float:
@@ -216,7 +216,7 @@ class Rule:
             own_error,
             has_neighbours,
             max(base.reach[1], stalled, HEALTHY_SPREAD * self.other_hosts),
-            max(STRAY + stalled, math.log1p(TICK / MEAN_OF / base.fast) if new.iterations == 1 else 0),
+            max(STRAY + stalled, math.log1p(TICK / self.mean_of / base.fast) if new.iterations == 1 else 0),
             sample.inexact + base.rounding + new.rounding,
         )
 

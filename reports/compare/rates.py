@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import median
 
 from ..records import Links, Result
 from ..results import Run
@@ -26,6 +27,16 @@ def link_rates(links: Links, run: Run) -> dict[str, list[float]]:
             if rate:
                 rates[name].append(rate)
     return rates
+
+
+def rates_of_paired_hosts(results: Sequence[Result]) -> dict[str, float]:
+    """Each host's median link to others, in the heat maps of folders of logs."""
+    rates = defaultdict(list)
+    for links in (each for each in results if isinstance(each, Links) and each.origin == "imported"):
+        for sender, receiver, gbs in links.measured_routes():
+            if (host := links.members[sender].host) != links.members[receiver].host:
+                rates[host].append(gbs or DEAD)
+    return {host: median(own) for host, own in rates.items()}
 
 
 def burn_rates(burn: Result, runs: Sequence[Run]) -> list[float]:

@@ -13,7 +13,7 @@ from ..results import Run
 from ..units import as_bandwidth, as_digits, as_flops, as_percent, as_seconds, counted
 from .cases import Case, Pair, copy_number, timing_of
 from .noise import STRAY, Reading, Rule, Sample, Timing, stall_of
-from .rates import BETWEEN_NODES, GEMM_RATE, burn_rates, link_rates
+from .rates import BETWEEN_NODES, GEMM_RATE, burn_rates, link_rates, rates_of_paired_hosts
 
 LARGEST_SMALL_SIZE = 64 << 10  # latency rules up to here, and bandwidth beyond
 FAR_WORSE = 2 * STRAY
@@ -203,6 +203,11 @@ def _link_measures(pair: Pair, base: Case, new: Case, base_run: Run, new_run: Ru
         slowest = Sample(ours, theirs)
         if slowest.log_ratio > FAR_WORSE + max(usual.sample.log_ratio, 0):
             yield replace(usual, name=f"{name}, slowest", sample=slowest)
+        earlier, later = (rates_of_paired_hosts(case.results) for case in (base, new))
+        for host in sorted(earlier.keys() & later.keys()) if rate == BETWEEN_NODES else ():
+            own = Sample(Timing((1 / earlier[host],)), Timing((1 / later[host],)))
+            if own.log_ratio > STRAY + max(usual.sample.log_ratio, 0):
+                yield replace(usual, name=f"{name}, median of {host}", sample=own)
     if new_run.facts.backend != "cpu" and (was := _latency(base)) and (now := _latency(new)):
         latency = Sample(was, now)
         if latency.log_ratio > FAR_WORSE:

@@ -26,6 +26,7 @@ from .rounds import trends_of
 
 DEFAULT_TOLERANCE = 0.05
 HALVED, MUCH_SLOWER = math.log(2), math.log(1.3)
+ITERATIONS = {"OSU": 100, "perftest": 1000}  # the fewest that they average by default
 RAN_RIGHT = ("pass", "slow")
 # Every outcome, worst first, with its exit code.
 OUTCOMES = {
@@ -263,6 +264,7 @@ def compare(
     """A tolerance that is given holds on other hosts too."""
     allows_for_hosts = tolerance is None and any(are_other_hosts(base, new) for base in bases)
     rule = Rule(DEFAULT_TOLERANCE if tolerance is None else tolerance, other_hosts=allows_for_hosts)
+    rule = replace(rule, mean_of=min(ITERATIONS.get(tool, rule.mean_of) for tool in tools_of(new)))
     comparison = Comparison(bases, new, *titles, rule.tolerance, allows_for_hosts)
     base = comparison.base
     other_devices = are_other_devices(base, new)

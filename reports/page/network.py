@@ -127,6 +127,7 @@ def links_section(run: Run) -> Section:
     results = [result for result in run.measured(Links) if result.matrix_gbs or result.routes]
     # An import has one for each test, and a burn-in measures the same again and again.
     results = sorted(results if run.facts.sweeps else results[::-1], key=lambda each: each.status == "pass")
+    figures = []
     for result in results[: MOST_FIGURES if run.facts.sweeps else 1]:
         section.introduction = (
             "A sample of the pairs exchanged messages. A slow NIC or host lies below the others, and the "
@@ -136,6 +137,7 @@ def links_section(run: Run) -> Section:
             "slow link as a single dark cell."
         )
         origin = result.origin or run.origin
-        section.add(*(link_figure(result, origin, is_bandwidth) for is_bandwidth in (True, False)))
+        figures += [link_figure(result, origin, is_bandwidth) for is_bandwidth in (True, False)]
+    section.add(*figures)
     section.add(*map(_ranks_table, results[:1]))
     return section

@@ -1,9 +1,10 @@
 """`compare` of logs with real figures, and in the layouts of other tools."""
 
 import json
-from itertools import permutations
+from itertools import combinations, permutations
 
 import pytest
+from made_up_logs import NcclRun
 from support import ROOT, tool  # noqa: F401
 
 LOGS = ROOT / "tests/fixtures/compare"
@@ -60,3 +61,23 @@ def test_several_healthy_baselines_hide_no_slowdown(tool):
             assert tool("compare", *bases[:count], "--new", LOGS / f"slower/{name}.log") == 3
     assert {tool("compare", *bases, "--new", new) for new in bases} == {0}
     assert "against 7 baselines" in tool.out
+
+
+@pytest.mark.parametrize(("slowdown", "code"), [(1.12, 0), (1.35, 3)])
+def test_a_host_of_a_folder_of_pairs_is_held_to_its_own_past(tool, slowdown, code):
+    for folder, factor in (("old", 1), ("new", slowdown)):
+        (tool.folder / folder).mkdir()
+        for pair in combinations("vwxyz", 2):
+            time = 7000 * (factor if "x" in pair else 1)
+            run = NcclRun(ranks=2, sizes=(1 << 28,), time_us=lambda _, time=time: time, hosts=pair)
+            tool.write(f"{folder}/{''.join(pair)}.log", run.text())
+    assert tool("compare", "old", "new") == code and ("median of x" in tool.out) == bool(code)
+
+
+def test_one_size_of_osu_that_takes_twice_as_long_is_caught(tool):
+    for name, factor in (("old.log", 1), ("new.log", 2)):
+        rows = "".join(
+            f"{1 << n} {(1.5 + 2**n / 24e3) * (factor if n == 22 else 1):.2f}\n" for n in range(23)
+        )
+        tool.write(name, f"# OSU MPI Latency Test v7.4\n# Size Latency (us)\n{rows}")
+    assert tool("compare", "old.log", "new.log") == 3
