@@ -1,7 +1,11 @@
 #include "bench/results/growing_file.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
 #include <fstream>
 #include <utility>
 
@@ -13,6 +17,16 @@ namespace {
 std::string padded(std::string head, size_t size) {
   head.resize(size, ' ');
   return head;
+}
+
+// Linux grants a write lease only while nobody else has the file open. Network file systems grant none.
+bool can_lease(const std::filesystem::path& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return false;
+  fcntl(file, F_SETSIG, SIGURG);  // which is ignored, unlike the SIGIO that a broken lease would send
+  const bool granted = fcntl(file, F_SETLEASE, F_WRLCK) == 0;
+  close(file);
+  return granted;
 }
 
 bool holds(const std::string& padded_head, const std::string& head) {
@@ -32,12 +46,13 @@ GrowingFile::~GrowingFile() {
   std::filesystem::remove(twin_path_, ignored);
 }
 
-// While it had the file's name, somebody may have changed it, or have linked it to keep it.
+// While it had the file's name, somebody may have changed it, linked it to keep it, or begun to read it.
 bool GrowingFile::is_untouched(const Copy& twin) const {
   std::error_code error;
   return std::filesystem::hard_link_count(twin_path_, error) == 1 &&
          std::filesystem::file_size(twin_path_, error) == twin.size &&
-         std::filesystem::last_write_time(twin_path_, error) == twin.time;
+         std::filesystem::last_write_time(twin_path_, error) == twin.time &&
+         (!has_leases_ || can_lease(twin_path_));
 }
 
 // A head that has outgrown its place gets room to spare, so that the body seldom has to move.
@@ -77,6 +92,7 @@ void GrowingFile::save(const GrowingText& text) {
   if (shown_ && shown_->body == text.body.size() && holds(shown_->head, text.head)) return;
   Copy twin = take_twin(text);
   std::error_code error = update_twin(twin, text);
+  if (!shown_) has_leases_ = can_lease(twin_path_);
   // A file that cannot be kept by this name is no twin, and the next save writes everything.
   const std::filesystem::path kept = temporary_beside(target_);
   std::error_code ignored;

@@ -40,6 +40,7 @@ class GrowingFile {
 
   std::filesystem::path path_, target_, twin_path_;
   std::optional<Copy> shown_, hidden_;
+  bool has_leases_ = false;
 };
 
 }  // namespace shardbench

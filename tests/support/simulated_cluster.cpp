@@ -243,13 +243,14 @@ std::vector<PlantedFault> random_faults(const ClusterShape& shape) {
   std::array<double, 3> weights{draws.unit(), draws.unit(), draws.unit()};
   const double per_weight = 0.05 * draws.unit() / std::reduce(weights.begin(), weights.end());
   const Part uplink = draws.among({Part::Uplinks, Part::Cable});
+  const std::optional<double> common = draws.among<std::optional<double>>({0.85, 0.5, {}, {}});
   std::vector<PlantedFault> faults;
   const auto plant = [&](size_t kind) {
     const bool of_nvlink = !has_network || (shape.per_host > 1 && draws.below(4) == 0);
     const Part part = kind == 2 ? uplink : kind == 1 ? Part::Nic : of_nvlink ? Part::Nvlink : Part::Host;
     const int rank = draws.below(ranks);
     const double any = 0.1 + 0.75 * draws.unit();
-    const double share = draws.among({0.85, 0.5, any});
+    const double share = common ? *common : draws.among({0.85, 0.5, any});
     const int side = draws.below(4);
     faults.push_back({part, rank, share, side != 0, side != 1});
   };

@@ -56,8 +56,8 @@ SimulatedVerdict simulate_links(const ClusterShape& shape, const std::vector<Pla
 
 // Sizes are spread evenly on a logarithmic scale.
 ClusterShape random_shape(uint64_t seed, int most_hosts);
-// Up to 5% of its hosts, NICs and uplinks together, but in nine clusters of ten at least one. A third are
-// slow by 15%, a third by half, and the others by 15% to 90%.
+// Up to 5% of its hosts, NICs and uplinks together, but in nine clusters of ten at least one. They are slow
+// by 15%, by half, or by anything from 15% to 90%, and in half of the clusters all alike.
 std::vector<PlantedFault> random_faults(const ClusterShape& shape);
 
 }  // namespace shardbench::test

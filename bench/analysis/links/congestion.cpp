@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "bench/analysis/links/standards.h"
@@ -12,8 +11,9 @@ namespace shardbench {
 namespace {
 
 constexpr size_t kProbes = 8;
-// Into how many parts a turn is cut, one after the other.
-constexpr std::array<size_t, 2> kSplits{4, 16};
+// Into how many parts a turn is cut at first, and at last.
+constexpr size_t kFewParts = 4;
+constexpr size_t kManyParts = 16;
 // Three partners keep all ranks of a sample connected.
 constexpr int kRepeatedTurnsOfASample = 6;
 
@@ -29,8 +29,9 @@ class Relief {
 
   void of_all_pairs() {
     size_t faster = probe().size();
-    for (size_t step = 0; faster > 0 && step < kSplits.size(); ++step) {
-      repeat(kSplits.at(step), inquiry_.map().turns());
+    for (const size_t parts : {kFewParts, most_parts()}) {
+      if (faster == 0) return;
+      repeat(parts, inquiry_.map().turns());
       faster = probe().size();
     }
     if (faster <= kProbes / 2) return;
@@ -47,18 +48,27 @@ class Relief {
     const std::vector<double> gains = probe();
     if (gains.size() <= kProbes / 2) return;
     // Twice what would do if the traffic were spread evenly.
-    const auto parts = static_cast<size_t>(std::ceil(2 * std::ranges::max(gains)));
-    const std::set<Direction> repeated = repeat(std::min(parts, kSplits.back()), turns);
-    for (const MeasuredRoute& each : slow_routes()) {
-      if (!repeated.contains(each.route)) inquiry_.forget(each.route);
+    const double gain = std::ranges::max(gains);
+    std::set<Direction> repeated =
+        repeat(std::min(static_cast<size_t>(std::ceil(2 * gain)), most_parts()), turns);
+    if (turns > 0) reach_the_rest(repeated);
+    // What is slower than congestion explains stays in doubt.
+    for (const auto& [route, speed] : slow_routes()) {
+      const auto is_kept = [&](const Direction& each) {
+        const double* known = inquiry_.speeds().find(each);
+        return known != nullptr && 2 * gain * *known < bar_;
+      };
+      if (!repeated.contains(route) && !is_kept(route) && !is_kept(route.reversed())) inquiry_.forget(route);
     }
     const auto remains = [&] { return is_widespread() && probe().size() > kProbes / 2; };
     if (!remains()) return;
-    repeat(kSplits.back(), turns);
+    repeat(most_parts(), turns);
     if (remains()) inquiry_.unsettle();
   }
 
  private:
+  // All ranks of a host may share one NIC.
+  size_t most_parts() const { return std::max(kManyParts, inquiry_.map().ranks_by_rail().size()); }
   bool is_its_kind(const Direction& route) const { return inquiry_.map().along_a_rail(route) == along_; }
 
   std::vector<MeasuredRoute> slow_routes() const {
@@ -88,6 +98,29 @@ class Relief {
       if (before < share_ * alone || (before < floor && alone >= floor)) gains.push_back(alone / before);
     }
     return gains;
+  }
+
+  // A rank that has rested in the repeated turns would be left without a route.
+  void reach_the_rest(std::set<Direction>& repeated) {
+    constexpr int kFewestPartners = 2;
+    std::vector<int> partners(inquiry_.map().ranks());
+    std::vector<MeasuredRoute> stale;
+    for (const MeasuredRoute& link : inquiry_.open_links()) {
+      if (!is_its_kind(link.route)) continue;
+      if (link.speed < bar_ && !repeated.contains(link.route)) {
+        stale.push_back(link);
+      } else {
+        for (const int rank : {link.route.from, link.route.to}) ++partners[rank];
+      }
+    }
+    Routes routes;
+    for (const auto& [route, speed] : stale) {
+      if (std::min(partners[route.from], partners[route.to]) >= kFewestPartners) continue;
+      for (const int rank : {route.from, route.to}) ++partners[rank];
+      routes.insert(routes.end(), {route, route.reversed()});
+    }
+    inquiry_.measure_quietly(routes);
+    repeated.insert(routes.begin(), routes.end());
   }
 
   // The slow routes of the first turns that have any. Returns them.

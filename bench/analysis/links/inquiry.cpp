@@ -113,15 +113,16 @@ void Inquiry::forget(const Direction& route) {
   case_.speeds.erase(route.reversed());
 }
 
+// A route across rails may pass through any NIC of its hosts.
+bool Inquiry::is_open(const Direction& route) const {
+  if (inside() || map_.along_a_rail(route)) return !explained_[route.from] && !explained_[route.to];
+  return !has_explained_rank_[map_.host_of(route.from)] && !has_explained_rank_[map_.host_of(route.to)];
+}
+
 std::vector<MeasuredRoute> Inquiry::open_routes() const {
   std::vector<MeasuredRoute> open;
   speeds().for_each([&](const Direction& route, double speed) {
-    // A route across rails may pass through any NIC of its hosts.
-    const bool is_known =
-        inside() || map_.along_a_rail(route)
-            ? explained_[route.from] || explained_[route.to]
-            : has_explained_rank_[map_.host_of(route.from)] || has_explained_rank_[map_.host_of(route.to)];
-    if (!is_known) open.push_back({route, speed});
+    if (is_open(route)) open.push_back({route, speed});
   });
   return open;
 }

@@ -92,7 +92,8 @@ class Inquiry {
   const RouteTable<double>& speeds() const { return case_.speeds; }
   // In both directions.
   void forget(const Direction& route);
-  // Those that no finding explains.
+  // No finding explains it.
+  bool is_open(const Direction& route) const;
   std::vector<MeasuredRoute> open_routes() const;
   // One for each pair of ranks: its slower direction.
   std::vector<MeasuredRoute> open_links() const;

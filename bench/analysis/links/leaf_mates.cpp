@@ -8,9 +8,9 @@
 namespace shardbench {
 namespace {
 
-// In the first turns anybody that is as slow is tried, and later only the leaves that have been found.
-constexpr int kTurnsAtRandom = 16;
-constexpr int kMostTurns = 48;
+// Unless leaves prove to be scattered, the later turns are only for those that have been found.
+constexpr int kTurnsAtRandom = 20;
+constexpr int kMostTurns = 40;
 // So that a mate with a slow NIC of its own does not decide.
 constexpr int kTriesInOwnLeaf = 3;
 // Speeds that differ by less may be the same.
@@ -19,7 +19,7 @@ constexpr double kAlike = 0.07;
 struct Seeker {
   End end;
   std::vector<int> candidates;  // the nearest in the job's order first
-  std::vector<int> tried;
+  std::vector<int> tried;       // in this direction
 };
 
 // Whom to try first.
@@ -33,6 +33,7 @@ class MateSearch {
         standards_(standards),
         usual_(map_.ranks(), INFINITY),
         is_fast_(2 * usual_.size()),
+        met_(usual_.size()),
         leaves_(map_.ranks_by_host().size()) {
     const std::vector<std::vector<MeasuredRoute>> ends = inquiry.routes_by_end();
     for (size_t index = 0; index < ends.size(); ++index) {
@@ -44,7 +45,7 @@ class MateSearch {
     for (const auto& [route, speed] : inquiry.open_links()) {
       if (map_.along_a_rail(route) && speed >= bar(route.from) && is_behind(route.from) &&
           is_behind(route.to))
-        leaves_.join(map_.host_of(route.from), map_.host_of(route.to));
+        join(route);
     }
     for (int rank = 0; rank < map_.ranks(); ++rank) {
       for (const End end : {End{rank, true}, End{rank, false}}) {
@@ -55,12 +56,15 @@ class MateSearch {
   }
 
   std::set<int> run() {
-    for (int turn = 0;
-         turn < kMostTurns && take_turn(turn < kTurnsAtRandom ? Lead::Anybody : Lead::OtherLeaf);)
-      ++turn;
+    for (int turn = 0; turn < kMostTurns; ++turn) {
+      if (!take_turn(turn < kTurnsAtRandom || is_scattered_ ? Lead::Anybody : Lead::OtherLeaf)) break;
+    }
     std::set<int> undecided;
     for (const Seeker& seeker : seekers_) {
-      if (!untried(seeker, Lead::OtherLeaf).empty()) undecided.insert(seeker.end.rank);
+      if (is_decided(seeker)) continue;
+      for (const int rank : map_.ranks_beside(seeker.end.rank)) {
+        if (is_as_slow(rank, usual_[seeker.end.rank])) undecided.insert(rank);
+      }
     }
     return undecided;
   }
@@ -75,6 +79,15 @@ class MateSearch {
   }
   int leaf_of(int rank) const { return leaves_.name_of(map_.host_of(rank)); }
   bool has_leaf(int rank) const { return leaves_.size_of(map_.host_of(rank)) > 1; }
+
+  // By a fast route.
+  void join(const Direction& route) {
+    constexpr int kLargestLeaf = 128;
+    const auto [a, b] = std::minmax({map_.host_of(route.from), map_.host_of(route.to)});
+    leaves_.join(a, b);
+    is_scattered_ =
+        is_scattered_ || b - a > std::min(kLargestLeaf, static_cast<int>(map_.ranks_by_host().size()) / 4);
+  }
 
   // Slow partners may have lowered its median route, and a mate with a slow NIC may be its best.
   std::vector<int> candidates_for(int rank, double best) const {
@@ -104,32 +117,44 @@ class MateSearch {
   // The most promising first. One failure rules out another leaf.
   std::vector<int> untried(const Seeker& seeker, Lead weakest) const {
     const int own = leaf_of(seeker.end.rank);
-    std::multiset<int> tried;
-    for (const int rank : seeker.tried) {
-      if (leaf_of(rank) == own || has_met_a_mate(rank)) tried.insert(leaf_of(rank));
+    const std::vector<int>& met = met_[seeker.end.rank];
+    std::set<int> ruled_out;
+    for (const int rank : met) {
+      if (has_met_a_mate(rank)) ruled_out.insert(leaf_of(rank));
     }
-    if (tried.count(own) >= kTriesInOwnLeaf || waits(seeker.end)) return {};
+    const auto in_own_leaf = std::ranges::count(seeker.tried, own, [&](int rank) { return leaf_of(rank); });
+    if (in_own_leaf >= kTriesInOwnLeaf || waits(seeker.end)) return {};
     const auto lead = [&](int rank) {
       if (leaf_of(rank) == own) return Lead::OwnLeaf;
       return has_leaf(rank) && has_met_a_mate(rank) ? Lead::OtherLeaf : Lead::Anybody;
     };
     std::vector<int> ranks;
     std::ranges::copy_if(seeker.candidates, std::back_inserter(ranks), [&](int rank) {
-      return std::ranges::count(seeker.tried, rank) == 0 && lead(rank) <= weakest &&
-             (lead(rank) == Lead::OwnLeaf || !tried.contains(leaf_of(rank)));
+      if (lead(rank) == Lead::OwnLeaf) return std::ranges::count(seeker.tried, rank) == 0;
+      return lead(rank) <= weakest && std::ranges::count(met, rank) == 0 &&
+             !ruled_out.contains(leaf_of(rank));
     });
     std::ranges::stable_sort(ranks, {}, lead);
     return ranks;
   }
 
+  // Once a quarter of all pairs have met, a leaf of eight has stayed hidden with a chance of 1 in 3,000.
+  bool is_decided(const Seeker& seeker) const {
+    return untried(seeker, Lead::OtherLeaf).empty() &&
+           (!is_scattered_ || untried(seeker, Lead::Anybody).size() <= 3 * met_[seeker.end.rank].size());
+  }
+
   // False if nobody is left to try.
   bool take_turn(Lead weakest) {
     QuietTurn turn(map_);
-    std::ranges::stable_sort(seekers_, {}, [](const Seeker& seeker) { return seeker.tried.size(); });
+    std::ranges::stable_sort(seekers_, {},
+                             [&](const Seeker& seeker) { return met_[seeker.end.rank].size(); });
     for (Seeker& seeker : seekers_) {
       for (const int partner : turn.is_full() ? std::vector<int>() : untried(seeker, weakest)) {
         if (!turn.add(seeker.end.with(partner))) continue;
         seeker.tried.push_back(partner);
+        met_[seeker.end.rank].push_back(partner);
+        met_[partner].push_back(seeker.end.rank);
         break;
       }
     }
@@ -138,7 +163,9 @@ class MateSearch {
       const auto [from, to] = turn.routes()[i++];
       if (speed < std::min(bar(from), (1 + kAlike) * std::max(usual_[from], usual_[to]))) continue;
       leaves_.join(map_.host_of(from), map_.host_of(to));
-      if (speed >= bar(from)) is_fast_[End{from, true}.index()] = is_fast_[End{to, false}.index()] = true;
+      if (speed < bar(from)) continue;
+      join({from, to});
+      is_fast_[End{from, true}.index()] = is_fast_[End{to, false}.index()] = true;
     }
     std::erase_if(seekers_, [&](const Seeker& seeker) { return is_fast_[seeker.end.index()]; });
     return true;
@@ -147,9 +174,11 @@ class MateSearch {
   Inquiry& inquiry_;
   const RouteMap& map_;
   const Standards& standards_;
-  std::vector<double> usual_;  // by rank: its median route's speed, in the slower direction
-  std::vector<bool> is_fast_;  // by End::index(): its best route is
-  DisjointSets leaves_;        // of hosts
+  std::vector<double> usual_;          // by rank: its median route's speed, in the slower direction
+  std::vector<bool> is_fast_;          // by End::index(): its best route is
+  std::vector<std::vector<int>> met_;  // by rank
+  DisjointSets leaves_;                // of hosts
+  bool is_scattered_ = false;          // the job's order is not that of the leaves, so a mate may be anybody
   std::vector<Seeker> seekers_;
 };
 

@@ -6,8 +6,8 @@
 
 namespace shardbench {
 
-// Lets ranks whose best route is slow meet others that are about as slow. Returns those for which there was
-// no time to try every leaf that is known to be.
+// Lets ranks whose best route is slow meet others that are about as slow. Returns those that have had no time
+// to try every leaf that is known to be, or, where leaves are scattered over the job, enough such ranks.
 std::set<int> seek_leaf_mates(Inquiry& inquiry, const Standards& standards);
 
 }  // namespace shardbench

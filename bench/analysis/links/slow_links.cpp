@@ -3,12 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <map>
 
 #include "bench/analysis/links/diagnosis.h"
-#include "bench/analysis/links/disjoint_sets.h"
-#include "bench/results/statistics.h"
+#include "bench/analysis/links/link_screen.h"
 #include "runtime/rank_names.h"
 
 namespace shardbench {
@@ -16,73 +14,23 @@ namespace {
 
 // More links between hosts than this are one finding.
 constexpr size_t kMostLinksNamed = 8;
-// A sample has left out most links anyway.
 constexpr int kPassesOfASample = 2;
 
 size_t doubts_at_once(const RouteMap& map) { return std::max<size_t>(16, QuietTurn::width(map) / 4); }
 
-struct SlowLink {
-  MeasuredRoute measured;
-  Standard standard;
-};
-
-// In a tree of switches no route is slower than the slowest hop of a detour through other ranks. Routes along
-// rails and across them take different switches, and are kept apart.
-std::vector<SlowLink> slower_than_a_detour(const Inquiry& inquiry, const Standard& overall) {
-  const RouteMap& map = inquiry.map();
-  std::array detours{DisjointSets(map.ranks()), DisjointSets(map.ranks())};
-  const auto detours_of = [&](const Direction& route) -> DisjointSets& {
-    return detours.at(!inquiry.inside() && map.along_a_rail(route) ? 1 : 0);
-  };
-  std::vector<MeasuredRoute> links = inquiry.open_links();
-  std::ranges::sort(links, std::greater(), &MeasuredRoute::speed);
-  for (const auto& [route, speed] : links) detours_of(route).join(route.from, route.to, speed);
-
-  std::vector<SlowLink> slow;
-  for (const auto& [route, speed] : links) {
-    const double expected = std::min(overall.speed, detours_of(route).bottleneck(route.from, route.to));
-    if (speed >= overall.share * expected) continue;
-    slow.push_back({{route, speed}, {overall.control, expected, overall.share, expected / overall.speed}});
+// A sample has many routes that only collided, and more than can be doubted one by one. So each gets one
+// quiet look, the slowest first, until most stay slow.
+void clear_collisions(Inquiry& inquiry, const std::vector<SlowLink>& slow) {
+  if (!inquiry.map().is_sampled()) return;
+  const size_t batch = 4 * QuietTurn::width(inquiry.map());
+  for (size_t first = 0; first < slow.size(); first += batch) {
+    Routes routes(std::min(batch, slow.size() - first));
+    for (size_t i = 0; i < routes.size(); ++i) routes[i] = slow[first + i].measured.route;
+    size_t staying = 0;
+    for (size_t i = first; const double speed : inquiry.measure_quietly(routes))
+      staying += speed < slow[i++].standard.bar() ? 1 : 0;
+    if (4 * staying > 3 * routes.size()) return;
   }
-  return slow;
-}
-
-// Of the ranks that no finding explains.
-std::map<int, double> count_by_rank(const Inquiry& inquiry, const std::vector<SlowLink>& slow) {
-  std::map<int, double> counts;
-  for (int rank = 0; rank < inquiry.map().ranks(); ++rank) {
-    if (!inquiry.is_explained(rank)) counts[rank] = 0;
-  }
-  for (const SlowLink& each : slow) {
-    for (const int rank : {each.measured.route.from, each.measured.route.to}) ++counts[rank];
-  }
-  return counts;
-}
-
-// A mesh is no tree. As many links of a rank are slow by its design.
-double usual_slow_links(const Inquiry& inquiry, const Standard& overall) {
-  std::vector<double> counts;
-  for (const auto& [rank, count] : count_by_rank(inquiry, slower_than_a_detour(inquiry, overall)))
-    counts.push_back(count);
-  return counts.empty() ? 0 : percentile(counts, 25);
-}
-
-// The slowest first.
-std::vector<SlowLink> find_slow_links(const Inquiry& inquiry, const Standards& standards, double usual) {
-  std::vector<SlowLink> slow = slower_than_a_detour(inquiry, standards.overall());
-  const std::map<int, double> counts = count_by_rank(inquiry, slow);
-  std::erase_if(slow, [&](const SlowLink& each) {
-    const auto [fewer, more] =
-        std::minmax(counts.at(each.measured.route.from), counts.at(each.measured.route.to));
-    return fewer <= usual && more <= 2 * usual;
-  });
-  for (const MeasuredRoute& each : inquiry.open_routes()) {
-    if (const Standard promised = standards.promised(each.route); each.speed < promised.bar())
-      slow.push_back({each, promised});
-  }
-  std::ranges::stable_sort(slow, {},
-                           [](const SlowLink& each) { return each.measured.speed / each.standard.bar(); });
-  return slow;
 }
 
 // A rank with several slow links and some fast ones is at fault only inside a node. On the network, a switch
@@ -116,16 +64,25 @@ void name_links(Inquiry& inquiry, const std::vector<std::pair<Culprit, Proof>>& 
                            describe_ranks(ranks, hosts), example));
 }
 
-// Measures the slowest again, up to `most` of them. Returns the first that stays slow.
-std::optional<Proof> confirm_slowest(Inquiry& inquiry, std::vector<MeasuredRoute>& routes,
-                                     const Standard& standard, size_t most) {
-  std::erase_if(routes, [&](const MeasuredRoute& each) { return each.speed >= standard.bar(); });
-  std::ranges::stable_sort(routes, {}, &MeasuredRoute::speed);
+// Those below the standard, the slowest first.
+template <class Wanted>
+std::vector<SlowLink> routes_below(const Inquiry& inquiry, const Standard& standard,
+                                   const Wanted& is_wanted) {
+  std::vector<SlowLink> slow;
+  inquiry.speeds().for_each([&](const Direction& route, double speed) {
+    if (speed < standard.bar() && is_wanted(route)) slow.push_back({{route, speed}, standard});
+  });
+  std::ranges::stable_sort(slow, {}, [](const SlowLink& each) { return each.measured.speed; });
+  return slow;
+}
+
+// Measures up to `most` of them again. Returns the first that stays slow.
+std::optional<Proof> confirm_first(Inquiry& inquiry, const std::vector<SlowLink>& routes, size_t most) {
   const size_t width = QuietTurn::width(inquiry.map());
   for (size_t first = 0; first < std::min(most, routes.size()); first += width) {
     std::vector<Doubt> doubts;
     for (size_t i = first; i < std::min({first + width, most, routes.size()}); ++i)
-      doubts.push_back({{routes[i].route}, standard});
+      doubts.push_back({{routes[i].measured.route}, routes[i].standard});
     for (const std::optional<Proof>& proof : inquiry.confirm(doubts)) {
       if (proof) return proof;
     }
@@ -137,10 +94,12 @@ std::optional<Proof> confirm_slowest(Inquiry& inquiry, std::vector<MeasuredRoute
 
 void name_slow_links(Inquiry& inquiry, const Standards& standards) {
   const RouteMap& map = inquiry.map();
-  const double usual = usual_slow_links(inquiry, standards.overall());
+  const LinkScreen screen(inquiry, standards);
+  clear_collisions(inquiry, screen.slow_links());
   std::vector<std::pair<Culprit, Proof>> confirmed;
-  for (int pass = 0; pass < kPassesOfASample || !map.is_sampled(); ++pass) {
-    const std::vector<SlowLink> slow = find_slow_links(inquiry, standards, usual);
+  // A sample has left out most links anyway, so it need not name all once it has failed.
+  for (int pass = 0; pass < kPassesOfASample || confirmed.empty() || !map.is_sampled(); ++pass) {
+    const std::vector<SlowLink> slow = screen.slow_links();
     if (slow.empty()) break;
     if (pass == kMostPasses) {
       const auto is_far_below = [&](const SlowLink& each) {
@@ -172,18 +131,24 @@ void name_slow_links(Inquiry& inquiry, const Standards& standards) {
 void judge_slowest_links(Inquiry& inquiry, const Standards& standards) {
   const RouteMap& map = inquiry.map();
   const double floor = inquiry.rules().floor;
-  std::vector<MeasuredRoute> routes = inquiry.open_routes();
-  if (const auto slow = confirm_slowest(inquiry, routes, {.speed = floor}, doubts_at_once(map))) {
+  // Also those that a finding explains, since that may be allowed.
+  const auto below_floor = [&] {
+    return routes_below(inquiry, {.speed = floor}, [](Direction) { return true; });
+  };
+  clear_collisions(inquiry, below_floor());
+  if (const auto slow = confirm_first(inquiry, below_floor(), doubts_at_once(map))) {
     inquiry.findings().general.push_back(fmt::format(
         "the link {} is {} when measured alone, below the threshold of {}",
         describe_route(slow->route, map.hosts()), inquiry.shown(slow->speed), inquiry.shown(floor)));
     return;
   }
-  if (routes.size() > doubts_at_once(map) && !map.is_sampled()) inquiry.unsettle();
+  if (!below_floor().empty()) inquiry.unsettle();
   for (const bool along : {true, false}) {
-    routes = inquiry.open_routes();
-    std::erase_if(routes, [&](const MeasuredRoute& each) { return map.along_a_rail(each.route) != along; });
-    const auto slow = confirm_slowest(inquiry, routes, standards.overall(), kMostLinksNamed);
+    const auto is_wanted = [&](const Direction& route) {
+      return map.along_a_rail(route) == along && inquiry.is_open(route);
+    };
+    const auto slow =
+        confirm_first(inquiry, routes_below(inquiry, standards.overall(), is_wanted), kMostLinksNamed);
     if (!slow) continue;
     inquiry.findings().notes.push_back(
         fmt::format("some links {} are slower than others, which may be by design: {}",

@@ -24,15 +24,6 @@ struct Island {
   Doubt doubt;
 };
 
-Standard standard_for_paths(const Inquiry& inquiry, const Standards& standards, const Direction& route) {
-  const RouteRules& rules = inquiry.rules();
-  Standard broken = standards.overall();
-  broken.share = std::min(rules.share, kBrokenShare);
-  // Near hosts may have something faster than the network, such as NVLink.
-  broken.speed = std::min(broken.speed, rules.share * rules.rated.value_or(INFINITY) / broken.share);
-  return std::ranges::max({standards.promised(route), broken}, {}, &Standard::bar);
-}
-
 // The groups that no fast link joins to the largest one of their rail.
 std::vector<Island> find_islands(const Inquiry& inquiry, const Standards& standards) {
   const RouteMap& map = inquiry.map();
@@ -40,7 +31,7 @@ std::vector<Island> find_islands(const Inquiry& inquiry, const Standards& standa
   std::vector<MeasuredRoute> slow;
   for (const MeasuredRoute& link : inquiry.open_links()) {
     if (!map.along_a_rail(link.route)) continue;
-    if (link.speed >= standard_for_paths(inquiry, standards, link.route).bar()) {
+    if (link.speed >= standards.of_route(link.route).bar()) {
       groups.join(link.route.from, link.route.to);
     } else {
       slow.push_back(link);
@@ -67,7 +58,7 @@ std::vector<Island> find_islands(const Inquiry& inquiry, const Standards& standa
       routes.resize(std::min(routes.size(), kWaysOut));
       islands.push_back({ranks,
                          2 * ranks.size() > mainland.size() ? mainland : std::vector<int>(),
-                         {routes, standard_for_paths(inquiry, standards, routes.front())}});
+                         {routes, standards.of_route(routes.front())}});
     }
   }
   return islands;
@@ -102,6 +93,38 @@ void name_islands(Inquiry& inquiry, const std::vector<std::pair<Island, Proof>>&
   }
 }
 
+// The ranks with half of their routes below `bar`, if they are a few, two of them have three quarters, and
+// the others have hardly any.
+std::vector<int> crowded_ranks(const RouteMap& map, const std::vector<MeasuredRoute>& loaded,
+                               const std::function<double(const Direction&)>& bar) {
+  std::vector<size_t> all(map.ranks());
+  std::vector<size_t> slow(map.ranks());
+  for (const auto& [route, speed] : loaded) {
+    for (const int rank : {route.from, route.to}) {
+      ++all[rank];
+      slow[rank] += speed < bar(route) ? 1 : 0;
+    }
+  }
+  const auto has_quarters = [&](int rank, size_t quarters) {
+    return all[rank] >= kFewestLoadedRoutes && 4 * slow[rank] >= quarters * all[rank];
+  };
+  const auto is_crowded = [&](int rank) { return has_quarters(rank, 2); };
+  size_t others = 0;
+  size_t slow_others = 0;
+  for (const auto& [route, speed] : loaded) {
+    if (is_crowded(route.from) || is_crowded(route.to)) continue;
+    ++others;
+    slow_others += speed < bar(route) ? 1 : 0;
+  }
+  std::vector<int> ranks;
+  for (int rank = 0; rank < map.ranks(); ++rank) {
+    if (is_crowded(rank)) ranks.push_back(rank);
+  }
+  const bool stand_out = std::ranges::count_if(ranks, [&](int rank) { return has_quarters(rank, 3); }) >= 2 &&
+                         4 * std::ssize(ranks) <= map.ranks() && 16 * slow_others <= others;
+  return stand_out ? ranks : std::vector<int>();
+}
+
 }  // namespace
 
 void name_slow_uplinks(Inquiry& inquiry, const Standards& standards) {
@@ -123,33 +146,30 @@ void name_slow_uplinks(Inquiry& inquiry, const Standards& standards) {
 
 void name_narrow_uplinks(Inquiry& inquiry, const Standards& standards, const RouteTable<double>& loaded) {
   const RouteMap& map = inquiry.map();
-  std::vector<std::vector<double>> speeds(map.ranks());
-  std::vector<size_t> slow(map.ranks());
+  std::vector<MeasuredRoute> routes;
   std::vector<double> all;
-  size_t all_slow = 0;
   loaded.for_each([&](const Direction& route, double speed) {
     if (!map.along_a_rail(route) || inquiry.is_explained(route.from) || inquiry.is_explained(route.to))
       return;
-    const size_t count = speed < standards.promised(route).bar() ? 1 : 0;
-    for (const int rank : {route.from, route.to}) {
-      speeds[rank].push_back(speed);
-      slow[rank] += count;
-    }
+    routes.push_back({route, speed});
     all.push_back(speed);
-    all_slow += count;
   });
-  if (8 * all_slow > all.size()) return;  // it is oversubscribed
-  std::vector<int> ranks;
+  if (routes.empty()) return;
+  const double typical = spread_of(all).median;
+  std::vector<int> ranks =
+      crowded_ranks(map, routes, [&](const Direction& route) { return standards.of_route(route).bar(); });
+  // An oversubscribed network slows everybody, but not that unevenly.
+  if (ranks.empty())
+    ranks = crowded_ranks(map, routes, [&](const Direction& /*route*/) { return kBrokenShare * typical; });
+  if (ranks.empty()) return;
   std::vector<double> theirs;
-  for (int rank = 0; rank < map.ranks(); ++rank) {
-    if (speeds[rank].size() < kFewestLoadedRoutes || 4 * slow[rank] < 3 * speeds[rank].size()) continue;
-    ranks.push_back(rank);
-    theirs.push_back(spread_of(speeds[rank]).median);
+  for (const auto& [route, speed] : routes) {
+    if (std::ranges::binary_search(ranks, route.from) || std::ranges::binary_search(ranks, route.to))
+      theirs.push_back(speed);
   }
-  if (ranks.size() < 2) return;
   std::string text = fmt::format("most links of {} are slow while all hosts send: {}, against {} elsewhere",
                                  describe_ranks(ranks, map.hosts()), inquiry.shown(spread_of(theirs).median),
-                                 inquiry.shown(spread_of(all).median));
+                                 inquiry.shown(typical));
   inquiry.name("uplink", std::move(ranks), std::move(text));
 }
 

@@ -8,7 +8,7 @@ namespace shardbench {
 // Those whose way out is slow even while nobody else sends.
 void name_slow_uplinks(Inquiry& inquiry, const Standards& standards);
 
-// Those whose way out is too narrow for them all, in a network that otherwise carries a full round. `loaded`
+// Those whose way out is too narrow for them all, unlike the others'. `loaded`
 // has the speeds of the full rounds.
 void name_narrow_uplinks(Inquiry& inquiry, const Standards& standards, const RouteTable<double>& loaded);
 

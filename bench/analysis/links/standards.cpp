@@ -1,6 +1,7 @@
 #include "bench/analysis/links/standards.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "bench/analysis/links/diagnosis.h"
 
@@ -32,13 +33,17 @@ std::vector<double> speeds_of(const std::vector<MeasuredRoute>& routes) {
 
 // In a sample not every rank meets a near partner, so where near may be faster, far is the standard.
 Standard standard_of(const Peers& peers, bool may_lack_near_partner, double share) {
-  const MeasuredRoute best = peers.best[healthy_among(speeds_of(peers.best))];
+  const MeasuredRoute best = healthy_route(peers.best);
   if (!may_lack_near_partner) return {best.route, best.speed, share};
-  const MeasuredRoute typical = peers.typical[healthy_among(speeds_of(peers.typical))];
+  const MeasuredRoute typical = healthy_route(peers.typical);
   return {typical.route, std::min(best.speed, kLuck * typical.speed), share};
 }
 
 }  // namespace
+
+MeasuredRoute healthy_route(const std::vector<MeasuredRoute>& routes) {
+  return routes[healthy_among(speeds_of(routes))];
+}
 
 Standards::Standards(const Inquiry& inquiry) : map_(&inquiry.map()), rules_(inquiry.rules()) {
   const std::vector<std::vector<MeasuredRoute>> ends = inquiry.routes_by_end();
@@ -62,6 +67,16 @@ Standards::Standards(const Inquiry& inquiry) : map_(&inquiry.map()), rules_(inqu
   }
 }
 
+Standard Standards::of_route(const Direction& route) const {
+  if (map_->inside_a_node(route) || !map_->along_a_rail(route)) return promised(route);
+  Standard broken = overall_;
+  broken.share = std::min(rules_.share, kBrokenShare);
+  // Near hosts may have something faster than the network, such as NVLink.
+  broken.speed = std::min(broken.speed, rules_.share * rules_.rated.value_or(INFINITY) / broken.share);
+  return std::ranges::max({promised(route), broken}, {}, &Standard::bar);
+}
+
+// By the hardware.
 Standard Standards::promised(const Direction& route) const {
   if (!rules_.is_flat || !rules_.rated) return {};
   const Standard& own = of_rank(route.from);

@@ -6,6 +6,9 @@
 
 namespace shardbench {
 
+// The upper quartile's.
+MeasuredRoute healthy_route(const std::vector<MeasuredRoute>& routes);
+
 class Standards {
  public:
   // The inquiry must have an open route.
@@ -15,10 +18,12 @@ class Standards {
   const Standard& overall() const { return overall_; }
   // Or from those of its rail, with a share that follows their spread, if that asks for more.
   const Standard& of_rank(int rank) const { return by_rail_[map_->rail_of(rank)]; }
-  // What the hardware promises this route, however far its ends are apart. Its speed is 0 if nothing.
-  Standard promised(const Direction& route) const;
+  // The least for this route, however far its ends are apart. Its speed is 0 if any may be by design.
+  Standard of_route(const Direction& route) const;
 
  private:
+  Standard promised(const Direction& route) const;
+
   const RouteMap* map_;
   RouteRules rules_;
   Standard overall_;

@@ -145,6 +145,17 @@ TEST(Diagnosis, KnowsAMeshFromABrokenLink) {
               ElementsAre("host 8,9,10,11,12,13,14,15"));
 }
 
+TEST(Diagnosis, NamesSlowLinksThatHaveNoFasterDetour) {
+  const auto halves_of_first = [](int from, int to) { return from < 4 && from / 2 != to / 2 ? 1 : 2; };
+  EXPECT_THAT(blame(2, 4, halves_of_first, true), ElementsAre("link 0,1,2,3"));
+  EXPECT_THAT(blame(4, 1, [](int from, int to) { return from / 2 == to / 2 ? 1 : 2; }),
+              testing::UnorderedElementsAre("link 0,1", "link 2,3"));
+  EXPECT_THAT(blame(2, 8, [](int from, int to) { return from % 8 == 3 && to % 8 == 3 ? 1 : 2; }),
+              ElementsAre("link 3,11"));
+  EXPECT_THAT(blame(4, 8, [](int from, int to) { return from * to == 0 && from % 8 != to % 8 ? 1 : 2; }),
+              ElementsAre("uplink 0"));
+}
+
 TEST(Diagnosis, ARailThatIsSlowOnAllHostsMakesNoneOfThemBad) {
   EXPECT_THAT(blame(4, 2, slow_at({1, 3, 5, 7})), ElementsAre("uplink 1,3,5,7"));
 }
@@ -247,7 +258,8 @@ TEST(Remeasurement, APathBetweenLeavesIsFarOrBroken) {
       cluster.floor = 40;
       EXPECT_THAT(cluster.reasons(), ElementsAre(HasSubstr("below the threshold")));
       cluster.far = 4.8;
-      EXPECT_THAT(cluster.reasons(), ElementsAre(StartsWith("the path between")));
+      EXPECT_THAT(cluster.reasons(),
+                  ElementsAre(HasSubstr("below the threshold"), StartsWith("the path between")));
     }
   }
   EXPECT_THAT((Cluster{.hosts = 4, .per_host = 1, .first_leaf = 2, .far = 4.8}.reasons()),

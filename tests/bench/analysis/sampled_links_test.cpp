@@ -62,6 +62,25 @@ TEST(Samples, ALeafThatHasLostMostUplinksIsNamedThoughEachRouteIsFastAlone) {
                                                              testing::EndsWith("?"))));
 }
 
+TEST(Samples, ALeafThatHasLostNearlyAllUplinksIsNamedInASmallOrOversubscribedJob) {
+  for (const double oversubscription : {1, 2}) {
+    const ClusterShape shape{
+        .wiring = Wiring::Leaves, .hosts = 64, .per_leaf = 8, .oversubscription = oversubscription};
+    EXPECT_THAT(simulate_links(shape, {{Part::Capacity, 250, 0.05}}).missed, testing::IsEmpty());
+  }
+}
+
+TEST(Samples, ManySmallLeavesThatAreEquallySlowAndScatteredMakeNoHostBad) {
+  for (uint64_t seed = 0; seed < 4; ++seed) {
+    std::vector<PlantedFault> faults(12, {Part::Uplinks, 0, 0.5});
+    for (int i = 0; i < std::ssize(faults); ++i) faults[i].rank = 100 * i;
+    const SimulatedVerdict verdict = simulate_links(
+        {.hosts = 2048, .per_host = 1, .per_leaf = 8, .is_shuffled = true, .seed = seed}, faults);
+    EXPECT_THAT(verdict.missed, testing::IsEmpty());
+    EXPECT_EQ(verdict.wrongly_bad, 0);
+  }
+}
+
 TEST(Samples, DistanceAndOversubscriptionAreNoFaultAndHideNone) {
   for (ClusterShape shape :
        {ClusterShape{.is_rate_known = false, .far_share = 0.5}, ClusterShape{.oversubscription = 4},

@@ -83,6 +83,9 @@ TEST_F(Saving, WhatTheUserDoesToTheFileHarmsNeitherItNorTheirCopy) {
   add_some();
   std::ofstream(path) << "{}";
   add_some();
+  std::ifstream slow_reader(path);
+  add_some();
+  EXPECT_EQ(Json::parse(slow_reader).at("results").size(), 12);
   EXPECT_EQ(document("linked.json").at("results").size(), 3);
   EXPECT_EQ(document("moved.json").at("results").size(), 6);
 }
