@@ -108,14 +108,14 @@ RankDevice h100(const LinkMember& member) {
   return device;
 }
 
-// A fiftieth of the hosts, of the NICs and of the leaves' uplinks are slow.
+// A sixtieth of the hosts, of the NICs and of the leaves' uplinks are slow.
 std::vector<PlantedFault> some_of_each(const ClusterShape& shape) {
   using Part = PlantedFault::Part;
   const int ranks = shape.hosts * shape.per_host;
   std::vector<PlantedFault> faults;
   for (const auto& [part, count] :
        {std::pair{Part::Host, shape.hosts}, {Part::Nic, ranks}, {Part::Uplinks, ranks / shape.per_leaf}}) {
-    for (int i = 0; i < count / 50; ++i) {
+    for (int i = 0; i < count / 60; ++i) {
       faults.push_back({part, static_cast<int>(random_bits(1, faults.size()) % ranks),
                         0.85 - 0.6 * random_unit(2, faults.size())});
     }

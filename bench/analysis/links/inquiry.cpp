@@ -16,9 +16,6 @@ namespace {
 constexpr size_t kFewestLooks = 3;
 constexpr size_t kMostLooks = 7;
 
-// Routes that have slowed each other are suspects together, so their first looks are spread over some turns.
-constexpr size_t kFirstTurns = 4;
-
 struct Hearing {
   size_t doubt = 0;
   std::vector<double> looks;
@@ -49,6 +46,14 @@ Ruling rule_on(const Hearing& hearing, const Standard& standard, const std::vect
              : Ruling::Cleared;
 }
 
+// Routes that have slowed each other are suspects together, and would do so again. So the first look is
+// spread over four turns and the next four over two each, by other bits of the doubt's number.
+bool is_due(const Hearing& hearing, size_t turn) {
+  const size_t looks = hearing.looks.size();
+  if (looks == 0) return (hearing.doubt + turn) % 4 == 0;
+  return turn >= 4 && (looks > 4 || ((hearing.doubt >> (looks + 1)) + turn) % 2 == 0);
+}
+
 using Controls = std::map<std::optional<Direction>, std::vector<double>>;
 
 // A suspect and its control take turns, so that a busy moment cannot fall on one alone. Returns the controls.
@@ -67,7 +72,7 @@ std::set<Direction> fill(QuietTurn& turn, std::vector<Hearing>& open, const std:
   for (Hearing& hearing : open) {
     const Routes& routes = doubts[hearing.doubt].routes;
     hearing.in_this_turn.reset();
-    if (hearing.looks.empty() ? (hearing.doubt + number) % kFirstTurns != 0 : number < kFirstTurns) continue;
+    if (!is_due(hearing, number)) continue;
     for (size_t i = 0; i < routes.size() && !hearing.in_this_turn && !is_ahead(hearing); ++i) {
       const Direction& route = routes[(hearing.looks.size() + i) % routes.size()];
       if (turn.add(route)) hearing.in_this_turn = route;

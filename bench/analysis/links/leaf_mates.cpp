@@ -44,7 +44,7 @@ class MateSearch {
     }
     for (const auto& [route, speed] : inquiry.open_links()) {
       if (map_.along_a_rail(route) && speed >= bar(route.from) && is_behind(route.from) &&
-          is_behind(route.to))
+          is_as_slow(route.to, usual_[route.from]))
         join(route);
     }
     for (int rank = 0; rank < map_.ranks(); ++rank) {
@@ -123,14 +123,15 @@ class MateSearch {
       if (has_met_a_mate(rank)) ruled_out.insert(leaf_of(rank));
     }
     const auto in_own_leaf = std::ranges::count(seeker.tried, own, [&](int rank) { return leaf_of(rank); });
-    if (in_own_leaf >= kTriesInOwnLeaf || waits(seeker.end)) return {};
+    if (waits(seeker.end)) return {};
     const auto lead = [&](int rank) {
       if (leaf_of(rank) == own) return Lead::OwnLeaf;
       return has_leaf(rank) && has_met_a_mate(rank) ? Lead::OtherLeaf : Lead::Anybody;
     };
     std::vector<int> ranks;
     std::ranges::copy_if(seeker.candidates, std::back_inserter(ranks), [&](int rank) {
-      if (lead(rank) == Lead::OwnLeaf) return std::ranges::count(seeker.tried, rank) == 0;
+      if (lead(rank) == Lead::OwnLeaf)
+        return in_own_leaf < kTriesInOwnLeaf && std::ranges::count(seeker.tried, rank) == 0;
       return lead(rank) <= weakest && std::ranges::count(met, rank) == 0 &&
              !ruled_out.contains(leaf_of(rank));
     });
@@ -153,16 +154,17 @@ class MateSearch {
       for (const int partner : turn.is_full() ? std::vector<int>() : untried(seeker, weakest)) {
         if (!turn.add(seeker.end.with(partner))) continue;
         seeker.tried.push_back(partner);
-        met_[seeker.end.rank].push_back(partner);
-        met_[partner].push_back(seeker.end.rank);
         break;
       }
     }
     if (turn.routes().empty()) return false;
     for (size_t i = 0; const double speed : inquiry_.measure(turn.routes(), true)) {
       const auto [from, to] = turn.routes()[i++];
-      if (speed < std::min(bar(from), (1 + kAlike) * std::max(usual_[from], usual_[to]))) continue;
-      leaves_.join(map_.host_of(from), map_.host_of(to));
+      // A near miss may be a mate's bad luck, and rules nothing out.
+      if (speed < (1 - kAlike / 2) * bar(from)) {
+        met_[from].push_back(to);
+        met_[to].push_back(from);
+      }
       if (speed < bar(from)) continue;
       join({from, to});
       is_fast_[End{from, true}.index()] = is_fast_[End{to, false}.index()] = true;
@@ -176,7 +178,7 @@ class MateSearch {
   const Standards& standards_;
   std::vector<double> usual_;          // by rank: its median route's speed, in the slower direction
   std::vector<bool> is_fast_;          // by End::index(): its best route is
-  std::vector<std::vector<int>> met_;  // by rank
+  std::vector<std::vector<int>> met_;  // by rank: those that have proved to be no mates
   DisjointSets leaves_;                // of hosts
   bool is_scattered_ = false;          // the job's order is not that of the leaves, so a mate may be anybody
   std::vector<Seeker> seekers_;
