@@ -26,8 +26,8 @@ struct Hearing {
 enum class Ruling { Open, Cleared, Slow };
 
 // `wide` is the share that needs no spread to go by.
-Ruling rule_on(const Hearing& hearing, const Standard& standard, const std::vector<double>& controls,
-               double wide) {
+Ruling rule_on(const Hearing& hearing, const Doubt& doubt, const std::vector<double>& controls, double wide) {
+  const Standard& standard = doubt.standard;
   const double best = hearing.best.speed;
   if (best >= standard.bar()) return Ruling::Cleared;
   if (hearing.looks.empty()) return Ruling::Open;
@@ -36,7 +36,7 @@ Ruling rule_on(const Hearing& hearing, const Standard& standard, const std::vect
   if (pairs == 0) return Ruling::Open;
   const Spread control = spread_of(controls);
   if (best < std::min(wide, standard.share) * standard.level * control.least)
-    return pairs < kFewestLooks ? Ruling::Open : Ruling::Slow;
+    return pairs < std::max(kFewestLooks, doubt.routes.size()) ? Ruling::Open : Ruling::Slow;
   if (standard.share <= wide) return Ruling::Cleared;
   if (pairs < kMostLooks) return Ruling::Open;
   const double tolerance = std::max(1 - standard.share, tolerance_for({hearing.looks, controls}));
@@ -194,9 +194,9 @@ std::vector<std::optional<Proof>> Inquiry::confirm(const std::vector<Doubt>& dou
   for (size_t i = 0; i < doubts.size(); ++i) open[i].doubt = i;
   Controls controls;
   const auto is_closed = [&](const Hearing& hearing) {
-    const auto& [routes, standard] = doubts[hearing.doubt];
+    const Standard& standard = doubts[hearing.doubt].standard;
     const std::vector<double>& healthy = controls[standard.control];
-    const Ruling ruling = rule_on(hearing, standard, healthy, rules().share);
+    const Ruling ruling = rule_on(hearing, doubts[hearing.doubt], healthy, rules().share);
     if (ruling == Ruling::Cleared) {
       ++findings_.cleared;
       // Its control has been as slow, if it has not reached the bar.

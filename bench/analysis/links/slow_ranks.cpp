@@ -13,7 +13,8 @@
 namespace shardbench {
 namespace {
 
-constexpr size_t kGoodPartners = 3;
+constexpr size_t kKnownPartners = 3;
+constexpr size_t kPartnersInASample = 7;
 
 enum class Cause {
   Itself,
@@ -100,7 +101,7 @@ class RankScreen {
     return slow;
   }
 
-  // The fastest first. A sample may have too few, and then gets new ones.
+  // The fastest first. A sample also gets new ones, since its few may all have taken one bad cable.
   Routes with_good_partners(const End& end) const {
     Routes routes;
     const auto consider = [&](const Direction& route) {
@@ -108,11 +109,11 @@ class RankScreen {
         routes.push_back(route);
     };
     for (const MeasuredRoute& each : ends_[end.index()]) {
-      if (routes.size() < kGoodPartners) consider(each.route);
+      if (routes.size() < kKnownPartners) consider(each.route);
     }
     const std::vector<int>& rail = map_.ranks_by_rail()[map_.rail_of(end.rank)];
     const uint64_t first = random_bits(0, end.rank) % rail.size();
-    for (size_t i = 0; map_.is_sampled() && i < rail.size() && routes.size() < kGoodPartners; ++i)
+    for (size_t i = 0; map_.is_sampled() && i < rail.size() && routes.size() < kPartnersInASample; ++i)
       consider(end.with(rail[(first + i) % rail.size()]));
     return routes;
   }

@@ -64,6 +64,7 @@ Standards::Standards(const Inquiry& inquiry) : map_(&inquiry.map()), rules_(inqu
     const Standard own =
         standard_of(rails[rail], may_lack_near_partner, 1 - tolerance_for({speeds_of(rails[rail].best)}));
     if (own.bar() > overall_.bar()) by_rail_[rail] = own;
+    widest_tolerance_ = std::max(widest_tolerance_, 1 - std::max(own.share, rules_.share));
   }
 }
 

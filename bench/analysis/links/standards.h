@@ -18,6 +18,8 @@ class Standards {
   const Standard& overall() const { return overall_; }
   // Or from those of its rail, with a share that follows their spread, if that asks for more.
   const Standard& of_rank(int rank) const { return by_rail_[map_->rail_of(rank)]; }
+  // The widest tolerance that the spread of a rail has asked for, or 0.
+  double widest_tolerance() const { return widest_tolerance_; }
   // The least for this route, however far its ends are apart. Its speed is 0 if any may be by design.
   Standard of_route(const Direction& route) const;
 
@@ -28,6 +30,7 @@ class Standards {
   RouteRules rules_;
   Standard overall_;
   std::vector<Standard> by_rail_;
+  double widest_tolerance_ = 0;
 };
 
 }  // namespace shardbench

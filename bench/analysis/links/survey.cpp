@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "bench/analysis/links/congestion.h"
 #include "bench/analysis/links/diagnosis.h"
@@ -26,6 +27,12 @@ void inquire(Inquiry& inquiry) {
   // A sample's suspects are measured several at once, and would slow each other too.
   if (!inquiry.is_settled() && inquiry.map().is_sampled()) return;
   const Standards standards(inquiry);
+  if (const double percent = std::round(100 * standards.widest_tolerance());
+      percent > 100 * kLeastTolerance) {
+    inquiry.findings().notes.push_back(
+        fmt::format("links {} vary so much that a rank up to {}% slower than its peers could pass",
+                    inquiry.inside() ? "inside nodes" : "between nodes", percent));
+  }
   name_slow_ranks(inquiry, standards);
   if (!inquiry.inside()) {
     name_slow_uplinks(inquiry, standards);

@@ -304,6 +304,13 @@ TEST(Outliers, NeitherNoiseNorAPlaceThatIsSlowOnEveryHostIsNamed) {
   EXPECT_THAT(cluster.reasons(), IsEmpty());
 }
 
+TEST(Outliers, ASpreadThatWidensTheToleranceIsNoted) {
+  Cluster cluster{.hosts = 9, .per_host = 1, .follows_spread = true, .noise = 0};
+  EXPECT_THAT(cluster.judge().notes, IsEmpty());
+  cluster.fault = [](int from, int to) { return 1 - 0.02 * std::max(from, to); };
+  EXPECT_THAT(cluster.judge().notes, ElementsAre(HasSubstr("slower than its peers could pass")));
+}
+
 TEST(Remeasurement, RailsThatBarelyMeetAreANote) {
   for (const auto& [first_leaf, far] : {std::pair{16, 48.0}, {11, 29.0}, {14, 29.0}}) {
     const Cluster cluster{.first_leaf = first_leaf, .far = far, .across_rails = 4.8};

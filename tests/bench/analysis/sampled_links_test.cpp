@@ -81,6 +81,11 @@ TEST(Samples, ManySmallLeavesThatAreEquallySlowAndScatteredMakeNoHostBad) {
   }
 }
 
+TEST(Samples, ARankWhoseFewRoutesAllTakeOneBadCableIsNotBad) {
+  const ClusterShape shape = random_shape(2197, 2048);
+  EXPECT_EQ(simulate_links(shape, random_faults(shape)).wrongly_bad, 0);
+}
+
 TEST(Samples, DistanceAndOversubscriptionAreNoFaultAndHideNone) {
   for (ClusterShape shape :
        {ClusterShape{.is_rate_known = false, .far_share = 0.5}, ClusterShape{.oversubscription = 4},
