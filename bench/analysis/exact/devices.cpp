@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <numeric>
-#include <set>
 
+#include "bench/analysis/links/findings.h"
 #include "bench/results/statistics.h"
 #include "runtime/rank_names.h"
 
@@ -13,12 +13,6 @@ namespace shardbench {
 namespace {
 
 constexpr int kFurtherTimings = 6;
-
-size_t count_hosts(const std::vector<int>& ranks, const std::vector<std::string>& hosts) {
-  std::set<std::string> names;
-  for (const int rank : ranks) names.insert(hosts[rank]);
-  return names.size();
-}
 
 void judge_model(const std::map<uint64_t, std::vector<int>>& camps, const std::vector<std::string>& hosts,
                  Clues& clues) {
@@ -34,7 +28,7 @@ void judge_model(const std::map<uint64_t, std::vector<int>>& camps, const std::v
   std::ranges::set_difference(voters, largest, std::back_inserter(others));
   // One fault can reach all devices of a host, so those alone outvote only each other.
   const bool is_one_hosts =
-      count_hosts(largest, hosts) == 1 &&
+      hosts_of_ranks(largest, hosts).size() == 1 &&
       std::ranges::count(others, hosts[largest.front()], [&](int rank) { return hosts[rank]; }) == 0;
   if (largest.size() <= others.size() || is_one_hosts) {
     clues.push_back({Clue::Kind::Arithmetic, voters,

@@ -161,6 +161,11 @@ void Inquiry::name(const std::string& what, std::vector<int> ranks, std::string 
   findings_.named.push_back({what, std::move(ranks), std::move(text)});
 }
 
+void Inquiry::name_slow(const std::string& what, const std::vector<int>& ranks, const std::string& evidence) {
+  name(what, ranks,
+       fmt::format("{} is slow {}: {}", describe_culprit(what, ranks, map_.hosts()), where(), evidence));
+}
+
 void Inquiry::explain(const std::vector<int>& ranks) {
   for (const int rank : ranks) explained_[rank] = has_explained_rank_[map_.host_of(rank)] = true;
 }

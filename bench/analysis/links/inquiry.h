@@ -1,6 +1,7 @@
 // What the steps that judge routes share: the speeds so far, who is named, and how to measure again.
 #pragma once
 
+#include <algorithm>
 #include <set>
 
 #include "bench/analysis/links/findings.h"
@@ -102,7 +103,8 @@ class Inquiry {
   std::vector<std::vector<MeasuredRoute>> routes_by_end() const;
 
   void name(const std::string& what, std::vector<int> ranks, std::string text);
-  void explain(const std::vector<int>& ranks);
+  // "host a is slow on the network: EVIDENCE"
+  void name_slow(const std::string& what, const std::vector<int>& ranks, const std::string& evidence);
   bool is_explained(int rank) const { return explained_[rank]; }
 
   // Too many routes were slow only beside other traffic, so that a fault may hide among them.
@@ -113,11 +115,26 @@ class Inquiry {
   std::vector<double> measure(const Routes& routes, bool kept = false);
   // In quiet turns.
   std::vector<double> measure_quietly(const Routes& routes);
-  // In quiet turns, beside their controls. A doubt that is cleared gets none, and its first route is no
-  // longer below its bar.
+  // In quiet turns, beside their controls. A doubt that is cleared gets none, and its best route is no longer
+  // below its bar.
   std::vector<std::optional<Proof>> confirm(const std::vector<Doubt>& doubts);
+  // Adds the suspects whose doubt stands to `confirmed`. Their `ranks` are explained from then on.
+  template <class Suspect, class DoubtOf>
+  void confirm_into(std::vector<std::pair<Suspect, Proof>>& confirmed, const std::vector<Suspect>& suspects,
+                    const DoubtOf& doubt_of) {
+    std::vector<Doubt> doubts(suspects.size());
+    std::ranges::transform(suspects, doubts.begin(), doubt_of);
+    for (size_t i = 0; const std::optional<Proof>& proof : confirm(doubts)) {
+      const Suspect& suspect = suspects[i++];
+      if (!proof) continue;
+      confirmed.emplace_back(suspect, *proof);
+      explain(suspect.ranks);
+    }
+  }
 
  private:
+  void explain(const std::vector<int>& ranks);
+
   RouteCase case_;
   const RouteMap& map_;
   Findings& findings_;

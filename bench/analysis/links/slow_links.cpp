@@ -45,16 +45,15 @@ void name_links(Inquiry& inquiry, const std::vector<std::pair<Culprit, Proof>>& 
   std::set<int> ends;
   std::string example;
   for (const auto& [culprit, proof] : confirmed) {
-    const std::string name = describe_culprit(culprit.what, culprit.ranks, hosts);
     if (!is_a_hosts(culprit) && others > static_cast<std::ptrdiff_t>(kMostLinksNamed)) {
       ends.insert(culprit.ranks.begin(), culprit.ranks.end());
       if (example.empty()) example = proof.text;
     } else if (is_a_hosts(culprit) || culprit.what == "link") {
-      inquiry.name(culprit.what, culprit.ranks,
-                   fmt::format("{} is slow {}: {}", name, inquiry.where(), proof.text));
+      inquiry.name_slow(culprit.what, culprit.ranks, proof.text);
     } else {
       inquiry.name("uplink", culprit.ranks,
-                   fmt::format("some links of {} are slow, and others not: {}", name, proof.text));
+                   fmt::format("some links of {} are slow, and others not: {}",
+                               describe_culprit(culprit.what, culprit.ranks, hosts), proof.text));
     }
   }
   if (ends.empty()) return;
@@ -114,16 +113,9 @@ void name_slow_links(Inquiry& inquiry, const Standards& standards) {
       standard_of.try_emplace(routes.emplace_back(measured.route), standard);
     std::vector<Culprit> culprits = blame_routes(routes, map);
     culprits.resize(std::min(culprits.size(), doubts_at_once(map)));
-    std::vector<Doubt> doubts;
-    doubts.reserve(culprits.size());
-    for (const Culprit& culprit : culprits)
-      doubts.push_back({{culprit.route}, standard_of.at(culprit.route)});
-    for (size_t i = 0; const std::optional<Proof>& proof : inquiry.confirm(doubts)) {
-      const Culprit& culprit = culprits[i++];
-      if (!proof) continue;
-      confirmed.emplace_back(culprit, *proof);
-      inquiry.explain(culprit.ranks);
-    }
+    inquiry.confirm_into(confirmed, culprits, [&](const Culprit& culprit) {
+      return Doubt{{culprit.route}, standard_of.at(culprit.route)};
+    });
   }
   name_links(inquiry, confirmed);
 }

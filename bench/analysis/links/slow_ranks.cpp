@@ -127,19 +127,14 @@ class RankScreen {
 
 void name_confirmed(Inquiry& inquiry, const std::vector<std::pair<SlowRanks, Proof>>& confirmed) {
   const std::vector<std::string>& hosts = inquiry.map().hosts();
-  const auto name = [&](const std::string& what, const std::vector<int>& ranks, const std::string& evidence) {
-    inquiry.name(
-        what, ranks,
-        fmt::format("{} is slow {}: {}", describe_culprit(what, ranks, hosts), inquiry.where(), evidence));
-  };
   Routes links;
   std::map<Direction, std::string> evidence;
   std::vector<int> sharing;
   std::string example;
   for (const auto& [slow, proof] : confirmed) {
     if (slow.cause == Cause::Itself) {
-      name(slow.ranks == inquiry.map().ranks_beside(slow.ranks.front()) ? "host" : "device", slow.ranks,
-           proof.text);
+      inquiry.name_slow(slow.ranks == inquiry.map().ranks_beside(slow.ranks.front()) ? "host" : "device",
+                        slow.ranks, proof.text);
     } else if (slow.cause == Cause::ItsOnlyLink) {
       evidence[links.emplace_back(proof.route)] = proof.text;
     } else {
@@ -148,7 +143,7 @@ void name_confirmed(Inquiry& inquiry, const std::vector<std::pair<SlowRanks, Pro
     }
   }
   for (const auto& [what, ranks, route] : blame_routes(links, inquiry.map()))
-    name(what, ranks, evidence.at(route));
+    inquiry.name_slow(what, ranks, evidence.at(route));
   if (sharing.empty()) return;
   std::ranges::sort(sharing);
   inquiry.name("uplink", sharing,
@@ -169,14 +164,7 @@ void name_slow_ranks(Inquiry& inquiry, const Standards& standards) {
       inquiry.unsettle();
       break;
     }
-    std::vector<Doubt> doubts(suspects.size());
-    std::ranges::transform(suspects, doubts.begin(), &SlowRanks::doubt);
-    for (size_t i = 0; const std::optional<Proof>& proof : inquiry.confirm(doubts)) {
-      const SlowRanks& suspect = suspects[i++];
-      if (!proof) continue;
-      confirmed.emplace_back(suspect, *proof);
-      inquiry.explain(suspect.ranks);
-    }
+    inquiry.confirm_into(confirmed, suspects, &SlowRanks::doubt);
   }
   name_confirmed(inquiry, confirmed);
 }

@@ -132,14 +132,7 @@ void name_slow_uplinks(Inquiry& inquiry, const Standards& standards) {
   for (int pass = 0; pass < kMostPasses; ++pass) {
     const std::vector<Island> islands = find_islands(inquiry, standards);
     if (islands.empty()) break;
-    std::vector<Doubt> doubts(islands.size());
-    std::ranges::transform(islands, doubts.begin(), &Island::doubt);
-    for (size_t i = 0; const std::optional<Proof>& proof : inquiry.confirm(doubts)) {
-      const Island& island = islands[i++];
-      if (!proof) continue;
-      confirmed.emplace_back(island, *proof);
-      inquiry.explain(island.ranks);
-    }
+    inquiry.confirm_into(confirmed, islands, &Island::doubt);
   }
   name_islands(inquiry, confirmed);
 }
